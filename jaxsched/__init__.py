@@ -1,0 +1,72 @@
+"""Diffusion noise schedules, training targets and samplers for JAX, exact down to zero SNR."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from jaxsched import numpy
+from jaxsched.diffusion import Diffusion
+from jaxsched.level import NoiseLevel
+from jaxsched.sampling import grids, solvers
+from jaxsched.sampling.denoiser import Denoiser, denoiser
+from jaxsched.sampling.guidance import rescale_guidance
+from jaxsched.sampling.loop import Trajectory, invert, sample
+from jaxsched.sampling.plan import Plan, SamplerState
+from jaxsched.schedules import continuous, discrete
+from jaxsched.schedules.base import Schedule
+from jaxsched.schedules.state import ScheduleState
+from jaxsched.schedules.transforms import (
+    discretize,
+    rescale_zero_terminal_snr,
+    scale_input,
+    shift_log_snr,
+    shift_resolution,
+)
+from jaxsched.training import times, weights
+from jaxsched.training.batch import Batch, add_noise, loss, noisy_batch
+from jaxsched.training.posterior import posterior
+
+if TYPE_CHECKING:
+    from jaxsched import reference as reference
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "Denoiser",
+    "Diffusion",
+    "NoiseLevel",
+    "Plan",
+    "SamplerState",
+    "Schedule",
+    "ScheduleState",
+    "Trajectory",
+    "add_noise",
+    "continuous",
+    "denoiser",
+    "discrete",
+    "discretize",
+    "grids",
+    "invert",
+    "loss",
+    "noisy_batch",
+    "numpy",
+    "posterior",
+    "rescale_guidance",
+    "rescale_zero_terminal_snr",
+    "sample",
+    "scale_input",
+    "shift_log_snr",
+    "shift_resolution",
+    "solvers",
+    "times",
+    "weights",
+]
+
+_ON_DEMAND = {"reference": "jaxsched.reference"}
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module 'jaxsched' has no attribute {name!r}")
+    return importlib.import_module(_ON_DEMAND[name])

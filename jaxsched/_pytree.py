@@ -1,0 +1,36 @@
+"""The base class of every frozen state."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx, struct
+
+from jaxsched._arrays import is_concrete
+
+
+class Node(struct.PyTreeNode):
+    """A frozen ``flax.struct`` dataclass that prints in brief, and that an NNX module can hold."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__(repr=False, kw_only=False)
+        nnx.register_data_type(cls)
+
+    def __repr__(self) -> str:
+        values = ((field.name, getattr(self, field.name)) for field in dataclasses.fields(self))
+        shown = ", ".join(f"{name}={_brief(value)}" for name, value in values if value is not None)
+        return f"{type(self).__name__}({shown})"
+
+
+def _brief(value: Any) -> str:
+    if not isinstance(value, jax.Array | np.ndarray):
+        return repr(value)
+    if value.ndim > 1 or not is_concrete(value) or value.dtype.kind not in "fiu":
+        return f"{value.dtype}{list(value.shape)}"
+    numbers = np.asarray(value)
+    if numbers.ndim == 0:
+        return f"{numbers:.6g}"
+    if numbers.size <= 4:
+        return f"[{', '.join(f'{x:.6g}' for x in numbers)}]"
+    return f"[{numbers[0]:.6g} .. {numbers[-1]:.6g}; {numbers.size}]"

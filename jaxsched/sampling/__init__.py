@@ -1,0 +1,1 @@
+"""Grids, plans, the loop that runs them, guidance and tuning."""

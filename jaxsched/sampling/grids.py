@@ -1,0 +1,256 @@
+"""Grids: the levels that a sampler visits.
+
+A grid of n steps is a ``NoiseLevel`` of n + 1 entries, from the noisiest to the clean level, which
+has alpha 1, sigma 0, and time 0 (-1 on a table). Every function takes every kind of schedule, and
+``end``: a time of the schedule at which to stop in place of the clean level.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxsched import _numerics as num
+from jaxsched._arrays import Values, on_jax, portable, xp
+from jaxsched._checks import assert_rank, below, checked, floats, positive, size
+from jaxsched.level import NoiseLevel
+from jaxsched.schedules.base import Schedule, check_schedule
+from jaxsched.schedules.continuous import Flow
+from jaxsched.schedules.state import ScheduleState
+from jaxsched.training.posterior import retention
+
+__all__ = [
+    "from_sigmas",
+    "from_times",
+    "karras",
+    "leading",
+    "linspace",
+    "log_snr",
+    "tail",
+    "trailing",
+]
+
+MAX_STEPS = 100_000
+"""The longest grid."""
+
+# A continuous schedule is kept this far from an infinite log SNR: one step of a usual table.
+_MARGIN = 1e-3
+
+Times = ArrayLike | list[float]
+
+
+@portable
+def trailing(schedule: Schedule, num_steps: int, *, end: ArrayLike | None = None) -> NoiseLevel:
+    """Even steps that start at the last time. Zero terminal SNR needs this (Lin et al. 2023).
+
+    Example:
+        >>> js.grids.trailing(js.discrete.linear(), 4).t.tolist()
+        [999.0, 749.0, 499.0, 249.0, -1.0]
+    """
+    n = _count(schedule, num_steps)
+    if isinstance(schedule, ScheduleState):
+        total = schedule.num_steps
+        return _finish(schedule, np.arange(total, 0, -total / n)[:n].round() - 1, end)
+    return _finish(schedule, np.arange(n, 0, -1) / n, end)
+
+
+@portable
+def leading(
+    schedule: Schedule, num_steps: int, offset: int = 0, *, end: ArrayLike | None = None
+) -> NoiseLevel:
+    """Even steps counted up from the first time, as in DDIM. They fall short of the last time.
+
+    ``offset`` is added to each time. It is in steps of a table, or else in thousandths.
+    """
+    n = _count(schedule, num_steps)
+    steps = np.arange(n - 1.0, -1, -1)
+    if isinstance(schedule, ScheduleState):
+        times, unit = steps * (schedule.num_steps // n), 1.0
+    else:
+        first = _first_time(schedule)
+        times, unit = first + steps / n * (1 - first), _MARGIN
+    shift = floats("offset", offset)
+    ok = (shift >= 0) & (times[0] + shift * unit <= schedule.last_time)
+    rule = f"the {n} steps must then stay within [0, {schedule.last_time:.0f}]. Take fewer steps."
+    return _finish(schedule, times + checked("offset", shift, ok, rule) * unit, end)
+
+
+@portable
+def linspace(schedule: Schedule, num_steps: int, *, end: ArrayLike | None = None) -> NoiseLevel:
+    """Even steps from the last time to the first, rounded to whole steps on a table."""
+    n = _count(schedule, num_steps)
+    if isinstance(schedule, ScheduleState):
+        times = np.linspace(0, schedule.last_time, n).round()[::-1]
+        return _finish(schedule, times if n > 1 else np.array([schedule.last_time]), end)
+    ramp = np.linspace(0.0, 1.0, n)
+    return _finish(schedule, 1 - ramp + ramp * _first_time(schedule), end)
+
+
+@portable
+def karras(
+    schedule: Schedule,
+    num_steps: int,
+    rho: ArrayLike = 7.0,
+    *,
+    sigma_min: ArrayLike | None = None,
+    sigma_max: ArrayLike | None = None,
+    end: ArrayLike | None = None,
+) -> NoiseLevel:
+    """Even steps in ``(sigma / alpha) ** (1 / rho)`` (Karras et al. 2022, arXiv 2206.00364).
+
+    The limits are values of ``sigma / alpha``. They default to the schedule's own ends or, where
+    an end has an infinite log SNR, to one step (or 0.001) inside it. On a table the times are
+    fractional, so there may be more steps than it has.
+    """
+    n, low, high = _limits(schedule, num_steps, sigma_min, sigma_max)
+    return _from_ratios(schedule, spaced(n, low, high, positive("rho", rho)), end)
+
+
+@portable
+def log_snr(
+    schedule: Schedule,
+    num_steps: int,
+    *,
+    sigma_min: ArrayLike | None = None,
+    sigma_max: ArrayLike | None = None,
+    end: ArrayLike | None = None,
+) -> NoiseLevel:
+    """Even steps in log SNR, which diffusers calls exponential. The limits are as in Karras's."""
+    return _from_ratios(schedule, spaced(*_limits(schedule, num_steps, sigma_min, sigma_max)), end)
+
+
+@portable
+def from_times(schedule: Schedule, times: Times, *, end: ArrayLike | None = None) -> NoiseLevel:
+    """One step from each of the given times, which must fall."""
+    check_schedule(schedule)
+    return _finish(schedule, falling("times", times), end)
+
+
+@portable
+def from_sigmas(schedule: Schedule, sigmas: Times, *, end: ArrayLike | None = None) -> NoiseLevel:
+    """One step from each of the given sigmas, which must fall. A last 0 is the clean level.
+
+    As in diffusers, these are values of sigma for a flow schedule, and else of ``sigma / alpha``.
+    """
+    check_schedule(schedule)
+    values = without_zero(falling("sigmas", sigmas))
+    if isinstance(schedule, Flow):
+        values = checked("sigmas", values, (values > 0) & (values <= 1), "it must lie in (0, 1].")
+        return _from_ratios(
+            schedule, num.divide(values, schedule._scale * (1 - values), np.inf), end
+        )
+    return _from_ratios(schedule, _in_range(schedule, "sigmas", values), end)
+
+
+@portable
+def tail(grid: NoiseLevel, strength: float) -> NoiseLevel:
+    """The last ``strength`` of a grid's steps, rounded down but at least one, for image to image.
+
+    Example:
+        >>> js.grids.tail(js.grids.trailing(js.discrete.linear(), 4), 0.5).t.tolist()
+        [499.0, 249.0, -1.0]
+    """
+    grid = checked_grid(grid)
+    if on_jax(strength):
+        raise TypeError("strength is traced, but it sets the number of steps. Keep it static.")
+    share = floats("strength", strength)
+    checked("strength", share, (share > 0) & (share <= 1), "it must lie in (0, 1].")
+    return grid[-1 - max(1, int((grid.shape[0] - 1) * share)) :]
+
+
+def spaced(n: int, low: Values, high: Values, rho: Values | None = None) -> Values:
+    """n values from ``high`` to ``low``, even in their ``1 / rho`` power or else their log."""
+    ramp = np.linspace(0.0, 1.0, n)
+    if rho is None:
+        return high * (low / high) ** ramp
+    return high * (1 - ramp + ramp * (low / high) ** (1 / rho)) ** rho
+
+
+def falling(name: str, values: Any) -> Values:
+    """A 1-D array of floats, each below the one before."""
+    values = floats(name, values)
+    assert_rank(name, values, 1, "Pass a 1-D array.")
+    size(f"The number of {name}", len(values), 1, MAX_STEPS + 1)
+    ok = values < num.shifted(values, 1, np.inf)
+    return checked(name, values, ok, "each must be below the one before. Put the noisiest first.")
+
+
+def without_zero(sigmas: Values) -> Values:
+    """Concrete sigmas, less a last 0."""
+    return sigmas[:-1] if not on_jax(sigmas) and len(sigmas) > 1 and sigmas[-1] == 0 else sigmas
+
+
+def ending(levels: NoiseLevel, end: NoiseLevel) -> NoiseLevel:
+    """The grid that steps from each of ``levels`` and stops at ``end``."""
+    return checked_grid(jax.tree.map(xp.append, levels, end))
+
+
+def clean_level(schedule: Schedule) -> NoiseLevel:
+    """The level of the data itself."""
+    t: Values = -1.0 if isinstance(schedule, ScheduleState) else 0.0
+    return NoiseLevel(*np.array([t, 1.0, 0.0]))
+
+
+def checked_grid(grid: Any) -> NoiseLevel:
+    """A grid that a solver can follow. A traced one that it cannot gets NaN."""
+    if not isinstance(grid, NoiseLevel):
+        raise TypeError(f"Expected a grid, but got {type(grid).__name__}. Build one with js.grids.")
+    t, alpha, sigma = (floats("grid", x) for x in (grid.t, grid.alpha, grid.sigma))
+    assert_rank("grid", alpha, 1, "Use jax.vmap for a batch of grids.")
+    size("The number of steps in the grid", len(alpha) - 1, 1, MAX_STEPS)
+    grid = NoiseLevel(t, alpha, sigma)
+    ordered = xp.append(np.True_, retention(grid[:-1], grid[1:]) <= 1)
+    rule = "the grid is out of order there. It must run from the noisiest level to the cleanest."
+    sigma = checked("grid.sigma", sigma, ordered, rule)
+    noisy = xp.append(sigma[:-1] > 0, sigma[-1] >= 0)
+    rule = "only the last level can be clean, since the network is never called at sigma = 0."
+    return NoiseLevel(t, alpha, checked("grid.sigma", sigma, noisy, rule))
+
+
+def _count(schedule: Schedule, num_steps: int) -> int:
+    check_schedule(schedule)
+    n = size("num_steps", num_steps, 1, MAX_STEPS)
+    if isinstance(schedule, ScheduleState) and n > schedule.num_steps:
+        raise ValueError(
+            f"num_steps is {n}, but the table has only {schedule.num_steps} steps. Take fewer."
+        )
+    return n
+
+
+def _first_time(schedule: Schedule) -> Values:
+    """The earliest time at which to call the network."""
+    return xp.where(schedule.at(0.0).sigma > 0, 0.0, _MARGIN)
+
+
+def _limits(schedule: Schedule, num_steps: int, low: Values, high: Values) -> Values:
+    check_schedule(schedule)
+    last = schedule.last_time
+    inside = max(last - 1, 0.5) if isinstance(schedule, ScheduleState) else 1 - _MARGIN
+    times = _first_time(schedule), xp.where(schedule.at(last).alpha > 0, last, inside)
+    # A table may be so noisy that alpha underflows.
+    own = [level.sigma / xp.maximum(level.alpha, 1e-18) for level in map(schedule.at, times)]
+    low = own[0] if low is None else _in_range(schedule, "sigma_min", positive("sigma_min", low))
+    high = own[1] if high is None else _in_range(schedule, "sigma_max", positive("sigma_max", high))
+    return (
+        size("num_steps", num_steps, 1, MAX_STEPS),
+        below("sigma_min", low, "sigma_max", high),
+        high,
+    )
+
+
+def _in_range(schedule: Schedule, name: str, ratios: Values) -> Values:
+    """Values of sigma / alpha that the schedule reaches, to four decimal places."""
+    ends = schedule.at(np.array([0.0, schedule.last_time]))
+    low, high = num.divide(ends.sigma, ends.alpha, np.inf)
+    span = "" if on_jax(low) else f", [{low:.6g}, {high:.6g}]"
+    ok = (ratios >= low - 1e-4) & (ratios <= high * (1 + 1e-3)) & (ratios > 0)
+    return checked(name, ratios, ok, f"it must lie in the schedule's range{span}.")
+
+
+def _from_ratios(schedule: Schedule, ratios: Values, end: ArrayLike | None) -> NoiseLevel:
+    return _finish(schedule, schedule.nearest_time(-2 * xp.log(ratios)), end)
+
+
+def _finish(schedule: Schedule, times: Values, end: ArrayLike | None) -> NoiseLevel:
+    return ending(schedule.at(times), clean_level(schedule) if end is None else schedule.at(end))

@@ -1,0 +1,92 @@
+"""The file format of a plan: a NumPy .npz archive of float arrays, with a version."""
+
+import io
+import os
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxsched._arrays import to_device
+from jaxsched._files import write_whole
+from jaxsched.level import NoiseLevel
+
+VERSION = 1
+MAX_BYTES = 64 * 2**20
+"""The largest plan file, packed or unpacked."""
+
+_VERSION_KEY = "jaxsched_plan_version"
+_LEVELS = ("levels", "ends")
+_PARTS = ("t", "alpha", "sigma")
+_TABLES = ("weights", "store", "noise", "noise_scale", "start_gain")
+
+
+def write(path: str | os.PathLike[str], plan: Any) -> None:
+    """Save a plan, if it is one that :func:`read` would accept."""
+    arrays = {f"{a}.{b}": getattr(getattr(plan, a), b) for a in _LEVELS for b in _PARTS}
+    arrays |= {name: getattr(plan, name) for name in _TABLES}
+    entries: dict[str, Any] = {k: np.asarray([] if v is None else v) for k, v in arrays.items()}
+    try:
+        _check(entries)
+    except ValueError as error:
+        raise ValueError(f"This plan cannot be saved: {error}") from None
+    content = io.BytesIO()
+    np.savez(content, **{_VERSION_KEY: VERSION}, **entries)  # pyright: ignore[reportArgumentType]
+    write_whole(path, content.getvalue())
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The fields of the plan in a file."""
+    with Path(path).open("rb") as file:
+        try:
+            entries = _entries(file)
+            version = entries.pop(_VERSION_KEY, np.zeros(0))
+            if version.shape != () or version.dtype.kind != "i":
+                raise ValueError("it has no format version.")
+            if version != VERSION:
+                raise ValueError(
+                    f"its format version is {version}, not {VERSION}. Upgrade jaxsched."
+                )
+            _check(entries)
+        except (
+            ValueError,
+            EOFError,
+            OSError,
+            RuntimeError,
+            zipfile.BadZipFile,
+            zlib.error,
+        ) as error:
+            raise ValueError(f"{path} is damaged, or is not a jaxsched plan: {error}") from None
+    fields = {a: NoiseLevel(*(entries[f"{a}.{b}"] for b in _PARTS)) for a in _LEVELS}
+    return to_device(
+        fields | {name: entries[name] if entries[name].size else None for name in _TABLES}
+    )
+
+
+def _entries(file: io.BufferedReader) -> dict[str, Any]:
+    with zipfile.ZipFile(file) as archive:
+        members = archive.infolist()
+        if max(sum(m.file_size for m in members), os.fstat(file.fileno()).st_size) > MAX_BYTES:
+            raise ValueError(f"it holds more than {MAX_BYTES >> 20} MiB.")
+        # Reading a member to its end verifies its checksum.
+        return {
+            m.filename.removesuffix(".npy"): np.lib.format.read_array(io.BytesIO(archive.read(m)))
+            for m in members
+        }
+
+
+def _check(entries: dict[str, Any]) -> None:
+    weights = entries.get("weights", np.zeros(0))
+    if weights.ndim != 2 or len(weights) < 1 or weights.shape[1] < 2:
+        raise ValueError(f"weights has shape {weights.shape}, not (calls, 2 or more).")
+    calls = len(weights)
+    shapes = {"weights": weights.shape, "store": (calls, 2), "noise_scale": (), "start_gain": ()}
+    shapes |= {f"levels.{b}": (calls,) for b in _PARTS} | {f"ends.{b}": (2,) for b in _PARTS}
+    shapes["noise"] = (calls if np.size(entries.get("noise", ())) else 0,)
+    if odd := shapes.keys() ^ entries.keys():
+        raise ValueError(f"the entry {min(odd)!r} is missing or unknown.")
+    for name, value in entries.items():
+        if value.shape != shapes[name] or value.dtype.kind != "f" or not np.isfinite(value).all():
+            raise ValueError(f"{name} must hold finite floats of shape {shapes[name]}.")

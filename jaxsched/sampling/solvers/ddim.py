@@ -1,0 +1,90 @@
+"""First-order solvers, which keep no history."""
+
+from typing import Literal
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxsched import _numerics as num
+from jaxsched._arrays import Values, on_jax, portable, xp
+from jaxsched._checks import choice, within
+from jaxsched.level import NoiseLevel
+from jaxsched.sampling.plan import Plan
+from jaxsched.sampling.solvers._steps import Steps
+
+
+@portable
+def ddim(grid: NoiseLevel, eta: ArrayLike = 0.0) -> Plan:
+    """DDIM (Song et al. 2020, arXiv 2010.02502).
+
+    Args:
+        grid: The levels to visit.
+        eta: From 0, which is deterministic and is Euler's method, to 1, which is DDPM. A traced
+            eta always makes a stochastic plan.
+
+    Example:
+        >>> js.solvers.ddim(js.grids.trailing(js.discrete.linear(), 20)).num_calls
+        20
+    """
+    steps, share = Steps(grid), within("eta", eta, 0, 1)
+    if not on_jax(share) and share == 0:
+        return steps.plan(steps.on_x, steps.on_x0)
+    on_x, on_x0, noise = ancestral(steps, share)
+    return steps.plan(on_x, on_x0, noise=noise)
+
+
+def euler(grid: NoiseLevel) -> Plan:
+    """Euler's method, in ``sigma / alpha`` or along a flow. It is :func:`ddim` with eta = 0."""
+    return ddim(grid)
+
+
+def euler_ancestral(grid: NoiseLevel, eta: ArrayLike = 1.0) -> Plan:
+    """An Euler step to below the next level, then noise back up. It is :func:`ddim` at eta = 1."""
+    return ddim(grid, eta)
+
+
+@portable
+def ddpm(
+    grid: NoiseLevel, variance: Literal["small", "large"] = "small", *, final_noise: bool = False
+) -> Plan:
+    """Ancestral sampling (Ho et al. 2020, arXiv 2006.11239), on any grid.
+
+    Args:
+        grid: The levels to visit.
+        variance: "small" is the posterior's, which is right for a single data point. "large" is
+            right for unit normal data, and is beta on a variance-preserving schedule.
+        final_noise: Add the large variance on the step onto the clean level too.
+    """
+    choice("variance", variance, ("small", "large"))
+    steps = Steps(grid)
+    on_x, on_x0, noise = ancestral(steps, 1.0)
+    if variance == "large":
+        here, there = (xp.hypot(level.alpha, level.sigma) for level in (steps.here, steps.there))
+        noise = steps.here.sigma * num.sqrt(1 - steps.r**2) * there / here
+        noise = noise if final_noise else xp.where(steps.there.sigma > 0, noise, 0.0)
+    return steps.plan(on_x, on_x0, noise=noise)
+
+
+@portable
+def ddim_inverse(grid: NoiseLevel) -> Plan:
+    """DDIM run backwards through the same levels, from data to noise. See :func:`jaxsched.invert`.
+
+    The network is called at the level that each step goes to, so never at sigma = 0. The step
+    holds both of its estimates, of x0 and of the noise, and so can reach alpha = 0.
+    """
+    steps = Steps(grid)
+    to, source = steps.here[::-1], steps.there[::-1]
+    # The data is not yet scaled as the network expects, if the schedule scales its input.
+    gain = to.alpha[0] / source.alpha[0]
+    first = xp.where(np.arange(steps.count) == 0, gain, 1.0)
+    added = 1 - first * source.sigma / to.sigma
+    on_x0 = to.alpha - first * source.alpha - added * to.alpha
+    plan = steps.plan(1 + added, on_x0, calls=slice(-2, None, -1))
+    return plan.replace(ends=plan.ends[::-1], start_gain=gain)
+
+
+def ancestral(steps: Steps, eta: Values) -> tuple[Values, Values, Values]:
+    """The weights of x, the estimate and fresh noise in a DDIM step."""
+    kept = num.sqrt(1 - eta**2 + (eta * steps.r) ** 2)
+    noise = eta * steps.there.sigma * num.sqrt(1 - steps.r**2)
+    return steps.on_x * kept, steps.there.alpha * (1 - steps.r * kept), noise

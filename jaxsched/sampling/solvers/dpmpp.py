@@ -1,0 +1,49 @@
+"""DPM-Solver++."""
+
+from typing import Literal
+
+from jaxsched._arrays import portable, xp
+from jaxsched._checks import choice, size
+from jaxsched.level import NoiseLevel
+from jaxsched.sampling.plan import Plan
+from jaxsched.sampling.solvers import _multistep as multistep
+from jaxsched.sampling.solvers._steps import Steps
+from jaxsched.sampling.solvers.ddim import ancestral
+
+
+@portable
+def dpmpp(
+    grid: NoiseLevel,
+    order: int = 2,
+    *,
+    sde: bool = False,
+    variant: Literal["exact", "midpoint", "heun"] | None = None,
+    taper: int = 0,
+) -> Plan:
+    """Multistep DPM-Solver++ (Lu et al. 2022, arXiv 2211.01095): x0 as a polynomial in log SNR.
+
+    Args:
+        grid: The levels to visit.
+        order: 1, 2 or 3.
+        sde: Solve the reverse SDE, which needs a key, in place of the ODE.
+        variant: "exact" integrates the polynomial exactly. "midpoint" and "heun" are diffusers'
+            two solver types, whose third-order term is not the exact one. The default is
+            "midpoint" at order 2, the usual "2M", and otherwise "exact".
+        taper: Let the order fall to 1 over so many last steps.
+
+    Example:
+        >>> js.solvers.dpmpp(js.grids.karras(js.continuous.edm(), 10)).noise_scale.round().item()
+        80.0
+    """
+    steps, order = Steps(grid), size("order", order, 1, 3)
+    variant = variant or ("midpoint" if order == 2 else "exact")
+    choice("variant", variant, ("exact", "midpoint", "heun"))
+    places, active = multistep.nodes(steps.h, steps.smooth, order, taper)
+    moments = multistep.exponential_moments(2 * steps.h if sde else steps.h, 3)
+    if variant == "midpoint" and order > 1:
+        moments[1] = xp.where(multistep.uses_exactly(active, 2), moments[0] / 2, moments[1])
+    if variant != "exact":
+        moments[2] = moments[2] / 2 - (1 if sde else 0)
+    weights = [steps.there.alpha * w for w in multistep.corrections(places, active, moments)]
+    on_x, on_x0, noise = ancestral(steps, 1.0) if sde else (steps.on_x, steps.on_x0, None)
+    return steps.plan(on_x, on_x0, weights, noise=noise)

@@ -1,0 +1,1 @@
+"""Maps from time to noise level, and their transforms."""

@@ -1,0 +1,100 @@
+"""What every schedule can do."""
+
+from typing import Any
+
+from flax import struct
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsched import _numerics as num
+from jaxsched._arrays import Values, on_jax, portable, xp
+from jaxsched._checks import checked, floats
+from jaxsched._pytree import Node
+from jaxsched.level import NoiseLevel
+
+# A log SNR read from a float32 level may lie this far outside the schedule that it came from.
+_ROUNDING = 1e-4
+
+
+class Schedule(Node):
+    """A map from time to noise level. Time starts at 0, the cleanest level.
+
+    Attributes:
+        input_scale: Chen's b, which multiplies alpha; None if the input is not scaled.
+    """
+
+    input_scale: Array | None = struct.field(default=None, kw_only=True)
+
+    @property
+    def last_time(self) -> float:
+        """The time of the noisiest level: 1, or T - 1 for a table."""
+        return 1.0
+
+    def at(self, t: ArrayLike) -> NoiseLevel:
+        """The level at times ``t`` of any shape, whole or fractional.
+
+        A time outside ``[0, last_time]`` raises, or gives NaN when it is traced.
+        """
+        return self._at(t)
+
+    @portable
+    def time_at(self, log_snr: ArrayLike) -> Array:
+        """The time at which the schedule has this log SNR: the inverse of ``at(t).log_snr``.
+
+        Example:
+            >>> print(f"{js.continuous.linear().time_at(0.0):.2f}")
+            0.50
+        """
+        value = floats("log_snr", log_snr)
+        high, low = self.at(0.0).log_snr, self.at(self.last_time).log_snr
+        span = "" if on_jax(low, high) else f", [{low:.6g}, {high:.6g}]"
+        ok = (value >= low - _ROUNDING) & (value <= high + _ROUNDING)
+        rule = f"it must lie in the schedule's range{span}."
+        return self.nearest_time(checked("log_snr", value, ok, rule))
+
+    @portable
+    def nearest_time(self, log_snr: ArrayLike) -> Array:
+        """Like :meth:`time_at`, but a log SNR past an end of the schedule gives that end."""
+        unscaled = floats("log_snr", log_snr) - 2 * xp.log(self._scale)
+        t = self._time(xp.clip(unscaled, num.LOG_ZERO, -num.LOG_ZERO))
+        return xp.where(xp.isnan(unscaled), unscaled, xp.clip(t, 0.0, self.last_time))
+
+    @property
+    def _scale(self) -> Values:
+        return 1.0 if self.input_scale is None else self.input_scale
+
+    @portable
+    def _at(self, t: Any) -> NoiseLevel:
+        t = self._checked_time(t)
+        alpha, sigma = self._mix(t)
+        return NoiseLevel(t, self._scale * alpha, sigma)
+
+    def _checked_time(self, t: Any) -> Values:
+        t = floats("t", t)
+        rule = f"this schedule's times lie in [0, {self.last_time:.0f}]."
+        return checked("t", t, (t >= 0) & (t <= self.last_time), rule)
+
+    def _mix(self, t: Values) -> tuple[Values, Values]:
+        """Alpha, before input scaling, and sigma."""
+        raise NotImplementedError
+
+    def _time(self, log_snr: Values) -> Values:
+        """The inverse of ``_mix``, for a finite log SNR. It may overshoot the ends."""
+        raise NotImplementedError
+
+    def _shifted(self, delta: Values) -> "Schedule":
+        """This schedule with ``delta`` added to its log SNR."""
+        raise NotImplementedError
+
+    def _zero_terminal(self) -> "Schedule":
+        """This schedule, rescaled to end at alpha = 0."""
+        raise NotImplementedError
+
+
+def check_schedule(schedule: Any) -> None:
+    """Raise unless ``schedule`` is one."""
+    if not isinstance(schedule, Schedule):
+        raise TypeError(
+            f"Expected a schedule, but got {type(schedule).__name__}. "
+            "Build one with js.discrete or js.continuous."
+        )

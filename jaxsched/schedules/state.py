@@ -1,0 +1,159 @@
+"""The table of a discrete schedule."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsched import _numerics as num
+from jaxsched._arrays import Values, fused, is_concrete, on_jax, portable, to_host, xp
+from jaxsched._checks import assert_rank, checked, floats, size
+from jaxsched.level import NoiseLevel
+from jaxsched.schedules import zero_snr
+from jaxsched.schedules.base import Schedule
+
+MAX_STEPS = 10_000_000
+"""The longest table. Float32 times are whole numbers up to 2**24."""
+
+
+class ScheduleState(Schedule):
+    """A discrete schedule of T steps, numbered from 0.
+
+    Each column is kept in its own right, since none follows from another without loss. Between
+    two steps, ``at`` moves the point (alpha, sigma) along the unit circle.
+
+    Attributes:
+        betas: The variance that each step adds.
+        alpha_bars: The running product of ``1 - betas``.
+        sqrt_alpha_bars: Alpha, before input scaling.
+        sigmas: The square root of ``1 - alpha_bars``.
+    """
+
+    betas: Array
+    alpha_bars: Array
+    sqrt_alpha_bars: Array
+    sigmas: Array
+
+    @property
+    def num_steps(self) -> int:
+        """T."""
+        return self.betas.shape[-1]
+
+    @property
+    def last_time(self) -> float:
+        return self.num_steps - 1.0
+
+    @property
+    @portable
+    def snr(self) -> Array:
+        """The SNR of each step, input scaling included."""
+        return self._column_scale**2 * self.alpha_bars / self.sigmas**2
+
+    @property
+    @portable
+    def log_snr(self) -> Array:
+        """The log SNR of each step. It stays finite where the SNR itself underflows."""
+        alpha = self.sqrt_alpha_bars
+        summed = xp.where(self.betas == 1, -np.inf, 0.5 * num.cumsum(num.log1m(self.betas)))
+        log_alpha = xp.where(alpha > 1e-30, num.log(alpha), summed)
+        return 2 * (log_alpha - xp.log(self.sigmas / self._column_scale))
+
+    @property
+    def _column_scale(self) -> Values:
+        return 1.0 if self.input_scale is None else self.input_scale[..., None]
+
+    def _at(self, t: Any) -> NoiseLevel:
+        # The table stays out of the arguments, so that a look-up does not convert all of it.
+        @portable
+        def look_up(t: Any, scale: Values) -> NoiseLevel:
+            t = self._checked_time(t)
+            alpha, sigma = self._mix(t)
+            return NoiseLevel(t, scale * alpha, sigma)
+
+        assert_rank("betas", self.betas, 1, "Call a batch of schedules under jax.vmap.")
+        return look_up(t, self._scale)
+
+    def _mix(self, t: Values) -> tuple[Values, Values]:
+        index = xp.clip(xp.nan_to_num(t).astype(np.int32), 0, self.num_steps - 2)
+        w = t - index.astype(t.dtype)
+        (a0, s0), (a1, s1) = self._row(index), self._row(index + 1)
+        length = xp.sqrt(1 - w * (1 - w) * ((a1 - a0) ** 2 + (s1 - s0) ** 2))
+        return ((1 - w) * a0 + w * a1) / length, ((1 - w) * s0 + w * s1) / length
+
+    def _time(self, log_snr: Values) -> Values:
+        passed = xp.searchsorted(-self.replace(input_scale=None).log_snr, -log_snr)
+        index = xp.clip(passed - 1, 0, self.num_steps - 2)
+        alpha, sigma = (xp.exp(-num.softplus(x) / 2) for x in (-log_snr, log_snr))
+        (a0, s0), (a1, s1) = self._row(index), self._row(index + 1)
+        before, after = a0 * sigma - s0 * alpha, s1 * alpha - a1 * sigma
+        return index.astype(alpha.dtype) + num.divide(before, before + after, 1.0)
+
+    def _row(self, index: Values) -> tuple[Values, Values]:
+        return _take(self.sqrt_alpha_bars, index), _take(self.sigmas, index)
+
+    @fused()
+    def _shifted(self, delta: Values) -> "ScheduleState":
+        gain = xp.exp(delta / 2)
+        total = gain**2 * self.alpha_bars + self.sigmas**2
+        return self.replace(
+            betas=xp.minimum(self.betas / total, 1.0),
+            alpha_bars=gain**2 * self.alpha_bars / total,
+            sqrt_alpha_bars=gain * self.sqrt_alpha_bars / xp.sqrt(total),
+            sigmas=self.sigmas / xp.sqrt(total),
+        )
+
+    @fused()
+    def _zero_terminal(self) -> "ScheduleState":
+        assert_rank("betas", self.betas, 1, "Rescale a batch of schedules under jax.vmap.")
+        betas, factor, variance = zero_snr.rescale(self.betas, self.alpha_bars)
+        return self.replace(
+            betas=betas,
+            alpha_bars=self.alpha_bars * factor**2,
+            sqrt_alpha_bars=self.sqrt_alpha_bars * factor,
+            sigmas=xp.sqrt(variance),
+        )
+
+
+def _take(column: Values, index: Values) -> Values:
+    if is_concrete(column) and not on_jax(index):
+        return to_host(np.asarray(column)[index])
+    return to_host(jnp.asarray(column).at[index].get(mode="promise_in_bounds"))
+
+
+def table_size(num_steps: Any) -> int:
+    """A legal T."""
+    return size("num_steps", num_steps, 2, MAX_STEPS)
+
+
+def checked_betas(betas: Any) -> Values:
+    """Legal betas as floats. If traced ones hold a bad value, all of them are NaN."""
+    if np.ndim(betas) == 1 if hasattr(betas, "shape") else isinstance(betas, list | tuple):
+        size("The number of betas", len(betas), 2, MAX_STEPS)
+    betas = floats("betas", betas)
+    assert_rank("betas", betas, 1, "Pass a 1-D array, and use jax.vmap for a batch of schedules.")
+    ok = (betas > 0) & (betas < 1)
+    if on_jax(betas):
+        ok = jnp.all(ok[:-1]) & (ok[-1] | (betas[-1] == 1))
+    else:
+        ok[-1] |= betas[-1] == 1
+    return checked("betas", betas, ok, "betas must lie in (0, 1). Only the last may be exactly 1.")
+
+
+@fused()
+def tabulate(betas: Values, kept: Values | None = None) -> ScheduleState:
+    """The table of legal betas. ``kept`` is ``1 - betas``, if it is known more exactly."""
+    logs = num.log1m(betas)
+    if kept is None:
+        kept = 1 - betas
+    else:
+        logs = xp.where(betas < 0.5, logs, num.log(kept, num.LOG_ZERO))
+    total = num.cumsum(logs)
+    if betas.dtype == np.float64:
+        # alpha_bar underflows long before alpha does.
+        alpha_bars, alpha = xp.cumprod(kept), xp.cumprod(num.sqrt(kept))
+    else:
+        # A float32 product drifts, since each 1 - beta has lost most of beta's digits.
+        alpha = xp.exp(total / 2)
+        alpha_bars = alpha**2
+    return ScheduleState(betas, alpha_bars, alpha, xp.sqrt(-xp.expm1(total)))

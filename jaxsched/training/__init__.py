@@ -1,0 +1,1 @@
+"""Times, noisy batches, loss weights and the posterior."""
