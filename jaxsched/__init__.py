@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from jaxsched import numpy
 from jaxsched.diffusion import Diffusion
+from jaxsched.interop.config import DiffusersConfig, from_diffusers
 from jaxsched.level import NoiseLevel
 from jaxsched.sampling import grids, solvers
 from jaxsched.sampling.denoiser import Denoiser, denoiser
@@ -34,6 +35,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Batch",
     "Denoiser",
+    "DiffusersConfig",
     "Diffusion",
     "NoiseLevel",
     "Plan",
@@ -46,6 +48,7 @@ __all__ = [
     "denoiser",
     "discrete",
     "discretize",
+    "from_diffusers",
     "grids",
     "invert",
     "loss",

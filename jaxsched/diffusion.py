@@ -15,12 +15,13 @@ from jaxsched._pytree import Node
 from jaxsched.level import NoiseLevel, beside, combine, work_dtype
 from jaxsched.schedules.base import Schedule, check_schedule
 
-Prediction = Literal["epsilon", "x0", "v", "flow", "score", "edm", "edm_v"]
+Prediction = Literal["epsilon", "x0", "v", "flow", "score", "edm", "-flow", "-edm"]
 Normalize = Literal["analytic", "sample"] | None
-Time = Literal["t", "sigma", "log_sigma"] | Callable[[Schedule, NoiseLevel], Array]
+Time = Literal["t", "alpha", "sigma", "log_sigma"] | Callable[[Schedule, NoiseLevel], Array]
 
 _TIMES: dict[str, Callable[[Schedule, NoiseLevel], Array]] = {
     "t": lambda _, level: level.t,
+    "alpha": lambda _, level: level.alpha,
     "sigma": lambda _, level: level.sigma,
     "log_sigma": lambda _, level: -level.log_snr / 8,
 }
@@ -53,11 +54,12 @@ class Diffusion(Node):
             schedule: Any schedule.
             prediction: What the network returns. "epsilon" is the noise, "x0" the data, "v" is
                 ``alpha noise - sigma x0``, "flow" is ``noise - x0``, "score" is ``-noise / sigma``,
-                "edm" is the preconditioned output of Karras et al. and "edm_v" its negative.
+                and "edm" is the preconditioned output of Karras et al. Some checkpoints return
+                the negative of these: "-flow" and "-edm".
             normalize: What divides the network's input. "analytic" is the standard deviation that
                 x_t should have, "sample" is each example's own, and None is nothing. The default
                 is "analytic" for a scaled input or an EDM prediction, and otherwise None.
-            time: The network's time. "t" is the schedule's own, "sigma" is sigma, "log_sigma" is
+            time: The network's time. "t", "alpha" and "sigma" are the level's own, "log_sigma" is
                 ``log(sigma / alpha) / 4``, or give a function of the schedule and the level. The
                 default is "log_sigma" for an EDM prediction, and otherwise "t".
             time_scale: Multiplies the network's time. SD3 and Flux take 1000 times "sigma".
@@ -72,7 +74,7 @@ class Diffusion(Node):
         check_schedule(schedule)
         choice("prediction", prediction, get_args(Prediction))
         choice("normalize", normalize, ("auto", "analytic", "sample", None))
-        edm = prediction in ("edm", "edm_v")
+        edm = prediction in ("edm", "-edm")
         if normalize == "auto":
             normalize = "analytic" if edm or schedule.input_scale is not None else None
         if time is None:
@@ -173,6 +175,8 @@ def coefficients(prediction: str, level: NoiseLevel, sigma_data: Values = 1.0) -
             return -sigma, alpha
         case "flow":
             return -1.0, 1.0
+        case "-flow":
+            return 1.0, -1.0
         case "score":
             return 0.0, num.divide(-1.0, sigma, jnp.nan)
         case _:

@@ -48,10 +48,9 @@ def trailing(schedule: Schedule, num_steps: int, *, end: ArrayLike | None = None
         >>> js.grids.trailing(js.discrete.linear(), 4).t.tolist()
         [999.0, 749.0, 499.0, 249.0, -1.0]
     """
-    n = _count(schedule, num_steps)
+    n = step_count(schedule, num_steps)
     if isinstance(schedule, ScheduleState):
-        total = schedule.num_steps
-        return _finish(schedule, np.arange(total, 0, -total / n)[:n].round() - 1, end)
+        return _finish(schedule, table_times("trailing", schedule.num_steps, n), end)
     return _finish(schedule, np.arange(n, 0, -1) / n, end)
 
 
@@ -63,25 +62,21 @@ def leading(
 
     ``offset`` is added to each time. It is in steps of a table, or else in thousandths.
     """
-    n = _count(schedule, num_steps)
-    steps = np.arange(n - 1.0, -1, -1)
+    n = step_count(schedule, num_steps)
     if isinstance(schedule, ScheduleState):
-        times, unit = steps * (schedule.num_steps // n), 1.0
+        times, unit = table_times("leading", schedule.num_steps, n), 1.0
     else:
         first = _first_time(schedule)
-        times, unit = first + steps / n * (1 - first), _MARGIN
-    shift = floats("offset", offset)
-    ok = (shift >= 0) & (times[0] + shift * unit <= schedule.last_time)
-    rule = f"the {n} steps must then stay within [0, {schedule.last_time:.0f}]. Take fewer steps."
-    return _finish(schedule, times + checked("offset", shift, ok, rule) * unit, end)
+        times, unit = first + np.arange(n)[::-1] / n * (1 - first), _MARGIN
+    return _finish(schedule, with_offset(times, offset, schedule.last_time, unit), end)
 
 
 @portable
 def linspace(schedule: Schedule, num_steps: int, *, end: ArrayLike | None = None) -> NoiseLevel:
     """Even steps from the last time to the first, rounded to whole steps on a table."""
-    n = _count(schedule, num_steps)
+    n = step_count(schedule, num_steps)
     if isinstance(schedule, ScheduleState):
-        times = np.linspace(0, schedule.last_time, n).round()[::-1]
+        times = table_times("linspace", schedule.num_steps, n).round()
         return _finish(schedule, times if n > 1 else np.array([schedule.last_time]), end)
     ramp = np.linspace(0.0, 1.0, n)
     return _finish(schedule, 1 - ramp + ramp * _first_time(schedule), end)
@@ -159,6 +154,23 @@ def tail(grid: NoiseLevel, strength: float) -> NoiseLevel:
     return grid[-1 - max(1, int((grid.shape[0] - 1) * share)) :]
 
 
+def table_times(spacing: str, total: int, n: int) -> np.ndarray:
+    """n falling times below ``total``. Those of "linspace" are not yet rounded."""
+    if spacing == "trailing":
+        return np.arange(total, 0, -total / n)[:n].round() - 1
+    if spacing == "leading":
+        return np.arange(n - 1.0, -1, -1) * (total // n)
+    return np.linspace(0, total - 1, n)[::-1]
+
+
+def with_offset(times: Values, offset: Values, last: float, unit: float = 1.0) -> Values:
+    """Falling times, moved up by ``offset`` units, which must leave them in ``[0, last]``."""
+    offset = floats("offset", offset)
+    ok = (offset >= 0) & (times[0] + offset * unit <= last)
+    rule = f"the {len(times)} steps must then stay within [0, {last:.0f}]. Take fewer steps."
+    return times + checked("offset", offset, ok, rule) * unit
+
+
 def spaced(n: int, low: Values, high: Values, rho: Values | None = None) -> Values:
     """n values from ``high`` to ``low``, even in their ``1 / rho`` power or else their log."""
     ramp = np.linspace(0.0, 1.0, n)
@@ -208,7 +220,8 @@ def checked_grid(grid: Any) -> NoiseLevel:
     return NoiseLevel(t, alpha, checked("grid.sigma", sigma, noisy, rule))
 
 
-def _count(schedule: Schedule, num_steps: int) -> int:
+def step_count(schedule: Schedule, num_steps: int) -> int:
+    """A number of steps that the schedule has room for."""
     check_schedule(schedule)
     n = size("num_steps", num_steps, 1, MAX_STEPS)
     if isinstance(schedule, ScheduleState) and n > schedule.num_steps:

@@ -121,9 +121,9 @@ def _take(column: Values, index: Values) -> Values:
     return to_host(jnp.asarray(column).at[index].get(mode="promise_in_bounds"))
 
 
-def table_size(num_steps: Any) -> int:
+def table_size(num_steps: Any, name: str = "num_steps") -> int:
     """A legal T."""
-    return size("num_steps", num_steps, 2, MAX_STEPS)
+    return size(name, num_steps, 2, MAX_STEPS)
 
 
 def checked_betas(betas: Any) -> Values:

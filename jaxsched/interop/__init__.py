@@ -1,0 +1,1 @@
+"""Reading diffusers scheduler configs."""

@@ -1,0 +1,49 @@
+"""The schedule that a config's options describe."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from jaxsched._checks import choice, positive
+from jaxsched.schedules import continuous, discrete
+from jaxsched.schedules.base import Schedule
+from jaxsched.schedules.state import ScheduleState, table_size
+from jaxsched.schedules.transforms import rescale_zero_terminal_snr, shift_log_snr
+
+_TABLES = {
+    "linear": discrete.linear,
+    "scaled_linear": discrete.scaled_linear,
+    "sigmoid": discrete.sigmoid,
+    "squaredcos_cap_v2": lambda steps, *_: discrete.cosine(steps),
+    "exp": lambda steps, *_: discrete.linear(steps, *[min(-np.expm1(-12 / steps), 0.999)] * 2),
+}
+
+
+def is_flow(o: SimpleNamespace) -> bool:
+    """Whether the checkpoint was trained by flow matching."""
+    return hasattr(o, "shift") or bool(getattr(o, "use_flow_sigmas", False))
+
+
+def schedule(o: SimpleNamespace) -> Schedule:
+    """The schedule. Under dynamic shifting it is the flow before any shift."""
+    if is_flow(o):
+        shift = o.shift if hasattr(o, "shift") else o.flow_shift
+        return continuous.flow(1.0 if getattr(o, "use_dynamic_shifting", False) else shift)
+    if hasattr(o, "sigma_data"):
+        return continuous.edm(o.sigma_min, o.sigma_max, o.rho)
+    return discrete_table(o)
+
+
+def discrete_table(o: SimpleNamespace) -> ScheduleState:
+    """The table of the beta options: shifted first, then rescaled."""
+    if o.trained_betas is not None:
+        table = discrete.from_betas(list(o.trained_betas))
+    else:
+        choice("beta_schedule", o.beta_schedule, _TABLES)
+        steps = table_size(o.num_train_timesteps, "num_train_timesteps")
+        table = _TABLES[o.beta_schedule](steps, o.beta_start, o.beta_end)
+    if getattr(o, "snr_shift_scale", 1.0) != 1:
+        table = shift_log_snr(table, -np.log(positive("snr_shift_scale", o.snr_shift_scale)))
+    if getattr(o, "rescale_betas_zero_snr", False):
+        table = rescale_zero_terminal_snr(table)
+    return table
