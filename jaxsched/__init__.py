@@ -5,6 +5,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from jaxsched import numpy
+from jaxsched.analysis.diagnosis import diagnose
+from jaxsched.analysis.report import Finding, Report
+from jaxsched.analysis.statistics import matching_input_scale
 from jaxsched.diffusion import Diffusion
 from jaxsched.interop.config import DiffusersConfig, from_diffusers
 from jaxsched.level import NoiseLevel
@@ -29,6 +32,7 @@ from jaxsched.training.posterior import posterior
 
 if TYPE_CHECKING:
     from jaxsched import reference as reference
+    from jaxsched.analysis import plots as plots
 
 __version__ = "0.1.0"
 
@@ -37,8 +41,10 @@ __all__ = [
     "Denoiser",
     "DiffusersConfig",
     "Diffusion",
+    "Finding",
     "NoiseLevel",
     "Plan",
+    "Report",
     "SamplerState",
     "Schedule",
     "ScheduleState",
@@ -46,12 +52,14 @@ __all__ = [
     "add_noise",
     "continuous",
     "denoiser",
+    "diagnose",
     "discrete",
     "discretize",
     "from_diffusers",
     "grids",
     "invert",
     "loss",
+    "matching_input_scale",
     "noisy_batch",
     "numpy",
     "posterior",
@@ -66,7 +74,7 @@ __all__ = [
     "weights",
 ]
 
-_ON_DEMAND = {"reference": "jaxsched.reference"}
+_ON_DEMAND = {"plots": "jaxsched.analysis.plots", "reference": "jaxsched.reference"}
 
 
 def __getattr__(name: str) -> ModuleType:
