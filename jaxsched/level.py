@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxsched import _numerics as num
-from jaxsched._arrays import Values, portable
+from jaxsched._arrays import Values, portable, xp
 from jaxsched._checks import assert_shape
 from jaxsched._pytree import Node
 
@@ -41,7 +41,7 @@ class NoiseLevel(Node):
     @portable
     def snr(self) -> Array:
         r"""The signal-to-noise ratio, :math:`\alpha^2 / \sigma^2`."""
-        return num.divide(self.alpha**2, self.sigma**2, np.inf)
+        return num.divide(self.alpha**2, self.sigma**2, xp.where(self.alpha > 0, np.inf, np.nan))
 
     @property
     @portable

@@ -128,10 +128,10 @@ def table_size(num_steps: Any, name: str = "num_steps") -> int:
 
 def checked_betas(betas: Any) -> Values:
     """Legal betas as floats. If traced ones hold a bad value, all of them are NaN."""
-    if np.ndim(betas) == 1 if hasattr(betas, "shape") else isinstance(betas, list | tuple):
-        size("The number of betas", len(betas), 2, MAX_STEPS)
-    betas = floats("betas", betas)
+    betas = betas if hasattr(betas, "shape") else floats("betas", betas)
     assert_rank("betas", betas, 1, "Pass a 1-D array, and use jax.vmap for a batch of schedules.")
+    size("The number of betas", len(betas), 2, MAX_STEPS)
+    betas = floats("betas", betas)
     ok = (betas > 0) & (betas < 1)
     if on_jax(betas):
         ok = jnp.all(ok[:-1]) & (ok[-1] | (betas[-1] == 1))
@@ -155,5 +155,7 @@ def tabulate(betas: Values, kept: Values | None = None) -> ScheduleState:
     else:
         # A float32 product drifts, since each 1 - beta has lost most of beta's digits.
         alpha = xp.exp(total / 2)
-        alpha_bars = alpha**2
+        # XLA flushes to 0 what rounding puts just under 2**-126, the least normal number.
+        edge = 2.0**-63
+        alpha_bars = xp.where((alpha < edge) & (alpha > 0.99999 * edge), edge, alpha) ** 2
     return ScheduleState(betas, alpha_bars, alpha, xp.sqrt(-xp.expm1(total)))

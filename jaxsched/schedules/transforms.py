@@ -95,5 +95,5 @@ def discretize(schedule: Schedule, num_steps: int = 1000) -> ScheduleState:
     alpha, sigma = schedule._mix(np.linspace(0.0, 1.0, table_size(num_steps) + 1))
     gamma, rest = alpha**2, sigma**2
     drop = xp.where(gamma[1:] > 0.5, rest[1:] - rest[:-1], gamma[:-1] - gamma[1:])
-    betas = xp.clip(num.divide(drop, gamma[:-1], 1.0), np.finfo(np.float32).tiny, 1.0)
+    betas = xp.clip(num.divide(drop, gamma[:-1], 1.0), 2.0**-126, 1.0)
     return ScheduleState(betas, gamma[1:], alpha[1:], sigma[1:], input_scale=schedule.input_scale)

@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-import numpy as np
 from jax.typing import ArrayLike
 
 from jaxsched import _numerics as num
@@ -74,13 +73,13 @@ def ddim_inverse(grid: NoiseLevel) -> Plan:
     """
     steps = Steps(grid)
     to, source = steps.here[::-1], steps.there[::-1]
-    # The data is not yet scaled as the network expects, if the schedule scales its input.
-    gain = to.alpha[0] / source.alpha[0]
-    first = xp.where(np.arange(steps.count) == 0, gain, 1.0)
-    added = 1 - first * source.sigma / to.sigma
-    on_x0 = to.alpha - first * source.alpha - added * to.alpha
-    plan = steps.plan(1 + added, on_x0, calls=slice(-2, None, -1))
-    return plan.replace(ends=plan.ends[::-1], start_gain=gain)
+    # The network is asked about the next level, so x is first given the spread of that level.
+    gain = xp.hypot(to.alpha, to.sigma) / xp.hypot(source.alpha, source.sigma)
+    added = 1 - gain * source.sigma / to.sigma
+    on_x0 = to.alpha - gain * source.alpha - added * to.alpha
+    later = num.shifted(gain, -1, 1.0)
+    plan = steps.plan(later * (1 + added), later * on_x0, calls=slice(-2, None, -1))
+    return plan.replace(ends=plan.ends[::-1], start_gain=gain[0])
 
 
 def ancestral(steps: Steps, eta: Values) -> tuple[Values, Values, Values]:

@@ -1,0 +1,124 @@
+"""New values cause no recompile, and no stale value is ever used."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxsched as js
+from tests.common import compiles, normal
+
+pytestmark = pytest.mark.lenient
+
+
+def sample(denoiser, shift=1.0):
+    plan = js.solvers.dpmpp(js.grids.trailing(js.continuous.flow(shift), 4))
+    return np.asarray(js.sample(denoiser, plan, np.ones((2, 3), "float32")))
+
+
+def wrap(network, *args, **kwargs):
+    return js.denoiser(js.Diffusion.create(js.continuous.flow(), "x0"), network, *args, **kwargs)
+
+
+class Model(nnx.Module):
+    def __init__(self, value):
+        self.weight = nnx.Param(jnp.full(3, value, "float32"))
+
+    def __call__(self, x, t, label=0.0, train=False):
+        return 0 * x + self.weight[...] + label + (100 if train else 0)
+
+    def method(self, x, t):
+        return self(x, t)
+
+
+class Linen(nn.Module):
+    @nn.compact
+    def __call__(self, x, t):
+        return 0 * nn.relu(x) + self.param("weight", nn.initializers.zeros, 3)
+
+
+def params(value):
+    return {"params": {"weight": np.full(3, value, "float32")}}
+
+
+def closure(value):
+    weight = jnp.full(3, value)
+    return lambda x, level: 0 * jax.nn.softplus(x) + weight
+
+
+def labels(value):
+    return np.full((2, 1), value, "float32")
+
+
+WAYS = {
+    "nnx": lambda v: wrap(Model(v)),
+    "nnx method": lambda v: wrap(Model(v).method),
+    "conditioning": lambda v: wrap(Model(0), label=labels(v), train=False),
+    "number": lambda v: wrap(lambda x, t, value: 0 * x + value, v),
+    "guidance scale": lambda v: wrap(Model(0)).guided(v, labels(1), labels(0)),
+    "linen argument": lambda v: wrap(lambda x, t, p: Linen().apply(p, x, t), params(v)),
+    "linen partial": lambda v: wrap(jax.tree_util.Partial(Linen().apply, params(v))),
+    "linen bound": lambda v: wrap(Linen().bind(params(v))),
+    "closure": closure,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_new_values_take_effect_without_a_compile(way):
+    first, second = WAYS[way](1.0), WAYS[way](2.0)
+    np.testing.assert_array_equal(sample(first), 1)
+    with compiles() as events:
+        np.testing.assert_array_equal(sample(second, shift=3.0), 2)
+    assert not events
+
+
+@pytest.mark.parametrize("way", sorted(set(WAYS) - {"closure"}))
+def test_a_denoiser_can_be_an_argument_of_jit(way):
+    plan = js.solvers.ddim(js.grids.trailing(js.continuous.flow(), 2))
+    for value in (1.0, 2.0):
+        np.testing.assert_array_equal(
+            jax.jit(js.sample)(WAYS[way](value), plan, normal(0, 2, 3)), value
+        )
+
+
+def test_changes_in_place_are_seen():
+    model, box, array = Model(1.0), {"number": 1.0, "array": jnp.ones(3)}, np.ones(3, "float32")
+
+    def callback(x):
+        return 0 * np.asarray(x) + array
+
+    denoisers = [
+        wrap(model),
+        wrap(model.method),
+        wrap(lambda x, t: model(x, t)),
+        wrap(lambda x, t, b: 0 * x + b["array"], box),
+        wrap(jax.tree_util.Partial(lambda x, t: 0 * x + box["array"])),
+        lambda x, level: 0 * x + box["number"],
+        lambda x, level: 0 * x + array,
+        lambda x, level: jax.lax.cond(level.t > 0, lambda: 0 * x + box["number"], lambda: x),
+        lambda x, level: jax.jit(lambda y: 0 * y + box["array"])(x),
+        lambda x, level: jax.pure_callback(callback, jax.ShapeDtypeStruct(x.shape, x.dtype), x),
+    ]
+    for value in (1.0, 2.0):
+        model.weight[...] = box["array"] = jnp.full(3, value, "float32")
+        array[:] = box["number"] = value
+        assert [sample(denoiser).mean() for denoiser in denoisers] == [value] * len(denoisers)
+
+
+def test_flags_are_static():
+    assert [sample(wrap(Model(1.0), train=flag)).mean() for flag in (False, True)] == [1, 101]
+
+
+def test_equal_programs_with_other_derivatives_are_kept_apart():
+    plan = js.solvers.ddim(js.grids.trailing(js.continuous.flow(), 1))
+
+    def slope(claimed):
+        same = jax.custom_jvp(lambda x: x)
+        same.defjvp(lambda x, dx: (x[0], claimed * dx[0]))
+        return jax.grad(lambda x: js.sample(lambda x, _: same(x), plan, x).sum())(
+            jnp.ones(1)
+        ).item()
+
+    assert [slope(2.0), slope(3.0)] == [2, 3]
