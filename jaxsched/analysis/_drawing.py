@@ -14,9 +14,7 @@ except ModuleNotFoundError as error:
         'Plots need matplotlib. In the jaxsched folder, run: pip install ".[plot]"', name=error.name
     ) from error
 
-LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
-"""Properties of a text that is shown as it is written."""
-
+_LITERAL = {"parse_math": False, "usetex": False}
 _BUCKETS = 1000
 
 # Matplotlib leaves labels that start with "_" out of the legends that it gathers.
@@ -60,9 +58,9 @@ def curve(ax: Axes, x: np.ndarray, y: np.ndarray, label: str | None, **style: An
         ax.update_datalim(np.column_stack([x[places], heights]), updatey=False)
         if len(finite) and line.get_linestyle() != "None":
             near = finite[np.argmin(np.abs(finite - places[0]))]
-            ends = (x[near], y[near]), (x[places[0]], height)
-            link = ConnectionPatch(*ends, ax.transData, edge, color=color, linestyle=":")
-            ax.add_artist(link).set_in_layout(False)
+            ends: Any = (x[near], y[near]), (x[places[0]], height)
+            link = ConnectionPatch(ends[0], ends[1], ax.transData, edge, color=color, linestyle=":")
+            ax.add_artist(link).set(clip_on=True, in_layout=False)
 
 
 def legend(ax: Axes) -> None:
@@ -73,7 +71,7 @@ def legend(ax: Axes) -> None:
         return
     box = ax.legend(handles, ["label"] * len(handles), frameon=False)
     for text, handle in zip(box.get_texts(), handles, strict=True):
-        text.set(text=handle.get_label(), **(LITERAL if handle in _labelled else {}))
+        text.set(text=handle.get_label(), **(_LITERAL if handle in _labelled else {}))
 
 
 def _outline(y: np.ndarray) -> np.ndarray:

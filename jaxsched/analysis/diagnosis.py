@@ -90,7 +90,7 @@ def diagnose(
     if fragile:
         findings.append(_epsilon_gain(diffusion, plan))
     scope = str(examples)
-    if images is not None and reference is not None and statistics.exceeds(images, reference):
+    if images is not None and reference is not None and statistics.poolable(images, reference):
         findings.append(_input_scale(schedule, images, reference))
     elif batch is None:
         scope += " The input scale is not checked without data."
@@ -167,11 +167,12 @@ def _start(schedule: Schedule, plan: Plan, examples: _Examples, fragile: bool) -
     top = last
     if fragile and _gain(last) > _MAX_GAIN:
         top = schedule.at(_safe_time(schedule))
-        cure = f"{_safe_start(schedule).capitalize()}. Any later, errors in the noise explode."
+        cure = f"{_safe_start(schedule).capitalize()}. Beyond it, errors in the noise explode."
     # The level counts, not its label: some plans round their times, or shift a flow's.
     t, share = float(schedule.nearest_time(start.log_snr)), examples.leak(start)
     short = float(top.t) - t > _MAX_GAP * schedule.last_time
-    if not short and not share > _MAX_LEAK >= examples.leak(top) + 0.01:
+    # In very large examples even a small gap shows.
+    if not short and share - examples.leak(top) <= _MAX_LEAK:
         return None
     message = (
         f"The plan starts at t = {t:.6g}, but training runs to t = {schedule.last_time:.0f}. "

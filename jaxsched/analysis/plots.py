@@ -128,7 +128,8 @@ def weights(
             f"Expected a Diffusion, but got {type(diffusion).__name__}. See js.Diffusion.create."
         )
     if weightings is None:
-        weightings = {name: getattr(_weights, name) for name in _weights.__all__}
+        # With their default arguments, p2 and sigmoid are the same function.
+        weightings = {"min_snr": _weights.min_snr, "p2, sigmoid": _weights.p2, "edm": _weights.edm}
     schedule = diffusion.schedule
     span = _log_snr(schedule)[1]
     span = span[np.isfinite(span)]
@@ -188,7 +189,7 @@ def noising(
         x = (alpha * clean + sigma * noise) / np.hypot(alpha, sigma)
         ax.imshow(np.clip((x + 1) / 2, 0, 1), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
         ax.set(xticks=[], yticks=[])
-        ax.set_title(f"t = {time:g}\nSNR {snr:.3g}".replace("inf", "∞"), fontsize="medium")
+        ax.set_title(f"t = {time:g}\nSNR {snr:.4g}".replace("inf", "∞"), fontsize="medium")
     return row
 
 

@@ -44,7 +44,7 @@ def matching_input_scale(data: ArrayLike, reference: int = 64) -> float:
             f"data has shape {batch.shape}, but it must be a batch of images: "
             "(batch, height, width), with or without an axis of channels."
         )
-    if not exceeds(images, checked_reference(reference), or_equals=True):
+    if not poolable(images, checked_reference(reference)):
         raise ValueError(
             f"The images are {images.shape[1]} x {images.shape[2]} pixels, too small to pool down "
             f"to reference={reference}. Lower reference."
@@ -101,10 +101,9 @@ def as_images(batch: np.ndarray) -> np.ndarray | None:
     return None
 
 
-def exceeds(images: np.ndarray, reference: int, *, or_equals: bool = False) -> bool:
+def poolable(images: np.ndarray, reference: int) -> bool:
     """Whether square blocks can pool the images down to the reference size."""
-    side = _block_side(images, reference)
-    return (side >= 1 if or_equals else side > 1) and side <= min(images.shape[1:3])
+    return 1 <= _block_side(images, reference) <= min(images.shape[1:3])
 
 
 def redundancy(images: np.ndarray, reference: int) -> float:
