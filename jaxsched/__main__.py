@@ -1,9 +1,12 @@
-"""Rescale a checkpoint's noise schedule to zero terminal SNR, and show what changes."""
+"""Diagnose a checkpoint's noise schedule, and rescale it to zero terminal SNR."""
 
 import argparse
 import io
 import json
+import os
+import re
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +15,7 @@ import numpy as np
 
 import jaxsched as js
 from jaxsched._files import write_whole
+from jaxsched.analysis.diagnosis import DEFAULT_SHAPE
 from jaxsched.schedules.continuous import EDM
 
 _STABLE_DIFFUSION = {
@@ -23,6 +27,9 @@ _STABLE_DIFFUSION = {
     "set_alpha_to_one": False,
     "clip_sample": False,
 }
+_STEPS = 25
+_STEP_LIMITS = ("num_train_timesteps", "original_inference_steps")
+_PICTURES = (".png", ".svg", ".pdf")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,35 +47,115 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="FILE",
         help="write the rescaled betas, alpha_bars and snr to a .json or .npz file",
     )
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw the schedule before and after rescaling in a .png, .svg or .pdf file",
+    )
+    parser.add_argument(
+        "--size",
+        default="x".join(map(str, DEFAULT_SHAPE)),
+        metavar="HxWxC",
+        help="the shape of one image or latent, for the diagnosis (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--steps",
+        type=int,
+        metavar="N",
+        help=f"the number of sampling steps, for the diagnosis (default: {_STEPS})",
+    )
     parser.add_argument("--force", action="store_true", help="replace files that exist")
     args = parser.parse_args(argv)
     try:
         with jax.enable_x64(True):
             _run(args)
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         print(f"jaxsched: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 1
     return 0
 
 
 def _run(args: argparse.Namespace) -> None:
-    if args.output and args.output.exists() and not args.force:
-        raise FileExistsError(f"{args.output} exists. Choose another name, or pass --force.")
+    shape = _shape(args.size)
     config = js.from_diffusers(_STABLE_DIFFUSION if args.config is None else args.config)
+    targets = [path for path in (args.output, args.plot) if path is not None]
+    _check_targets(targets, None if args.config is None else Path(config.source), args.force)
+    # A file name need not be valid UTF-8.
+    name = (args.config or "Stable Diffusion").encode(errors="replace").decode()
     before = config.schedule
     schedules = {"before": before}
     if not isinstance(before, EDM):
         schedules["after"] = js.rescale_zero_terminal_snr(before)
+    diagnosis = _diagnosis(config, shape, args.steps)
+
+    # All that can be refused comes before the first write.
+    contents = {}
     if args.output:
-        write_whole(args.output, _encoded(schedules.get("after", before), args.output))
+        contents[args.output] = _encoded(schedules.get("after", before), args.output)
+    if args.plot:
+        contents[args.plot] = _picture(schedules, name, args.plot)
+    for path, content in contents.items():
+        write_whole(path, content)
 
     kind = f"{before.num_steps} steps" if isinstance(before, js.ScheduleState) else "continuous"
-    print(f"{args.config or 'Stable Diffusion'} ({kind})\n")
+    print(f"{name} ({kind})\n")
     print(_table(schedules))
     if "after" not in schedules:
         print("\nAn EDM schedule cannot be rescaled: its alpha is always 1.")
-    if args.output:
-        print(f"\nWrote {args.output}")
+    print(f"\n{diagnosis}")
+    if contents:
+        print(f"\nWrote {' and '.join(map(str, contents))}".encode(errors="replace").decode())
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}(x[1-9][0-9]{0,8}){1,4}", text.lower()):
+        raise ValueError(
+            f"--size is {text!r:.60}, but it must be the whole shape of one example, such as "
+            "256x256x3, or 128x128x4 for a latent."
+        )
+    return tuple(map(int, text.lower().split("x")))
+
+
+def _check_targets(targets: list[Path], config: Path | None, force: bool) -> None:
+    if len(targets) == 2 and _same_file(*targets):
+        raise ValueError(f"--output and --plot both name {targets[0]}. Give each its own file.")
+    for path in targets:
+        if config is not None and _same_file(path, config):
+            raise ValueError(f"{path} is the config itself. Choose another name.")
+        if path.is_dir():
+            raise IsADirectoryError(f"{path} is a folder. Name a file in it.")
+        if os.path.lexists(path) and not force:
+            raise FileExistsError(f"{path} exists. Choose another name, or pass --force.")
+        if not path.parent.is_dir():
+            raise FileNotFoundError(f"{path} cannot be written: {path.parent} is not a folder.")
+        if not os.access(path.parent, os.W_OK):
+            raise PermissionError(f"{path} cannot be written: {path.parent} is read-only.")
+
+
+def _same_file(a: Path, b: Path) -> bool:
+    if a.exists() and b.exists():
+        return a.samefile(b)
+    return os.path.realpath(a) == os.path.realpath(b)
+
+
+def _diagnosis(config: js.DiffusersConfig, shape: tuple[int, ...], steps: int | None) -> str:
+    """The diagnosis of as much of the config as can be read."""
+    diffusion, plan = js.Diffusion.create(config.schedule), None
+    unread = "prediction and the sampler are"
+    try:
+        diffusion, unread = config.diffusion, "sampler is"
+        limits = (config.options.get(key, _STEPS) for key in _STEP_LIMITS)
+        count = min(_STEPS, *limits) if steps is None else steps
+        # Every dynamic shift leaves the start at sigma = 1, so any mu gives the same diagnosis.
+        plan = config.plan(count, mu=1.0 if config.options.get("use_dynamic_shifting") else None)
+        heading = f"Diagnosis of {config.class_name} at {count} steps"
+    except ValueError as error:
+        if steps is not None:
+            raise
+        heading = f"The {unread} not diagnosed. {error}\n\nDiagnosis of the rest"
+    clipped = bool(config.options.get("clip_sample") or config.options.get("thresholding"))
+    return f"{heading}:\n{js.diagnose(diffusion, plan, shape=shape, clipped=clipped)}"
 
 
 def _table(schedules: dict[str, js.Schedule]) -> str:
@@ -92,6 +179,22 @@ def _encoded(schedule: js.Schedule, path: Path) -> bytes:
         np.savez(content, betas=betas, alpha_bars=alpha_bars, snr=snr)
         return content.getvalue()
     raise ValueError(f"{path} must end in .json or .npz.")
+
+
+def _picture(schedules: dict[str, js.Schedule], title: str, path: Path) -> bytes:
+    if path.suffix.lower() not in _PICTURES:
+        raise ValueError(f"{path} must end in .png, .svg or .pdf.")
+    overview = js.plots.overview  # Without matplotlib, this says how to install it.
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    overview(schedules, figure.subplots(1, 3))
+    figure.suptitle(title, parse_math=False, usetex=False)
+    content = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(content, format=path.suffix[1:].lower(), dpi=150)
+    return content.getvalue()
 
 
 if __name__ == "__main__":
