@@ -16,6 +16,7 @@ from jaxsched.sampling.denoiser import Denoiser, denoiser
 from jaxsched.sampling.guidance import rescale_guidance
 from jaxsched.sampling.loop import Trajectory, invert, sample
 from jaxsched.sampling.plan import Plan, SamplerState
+from jaxsched.sampling.tuning.tune import TuneReport, tune
 from jaxsched.schedules import continuous, discrete
 from jaxsched.schedules.base import Schedule
 from jaxsched.schedules.state import ScheduleState
@@ -49,6 +50,7 @@ __all__ = [
     "Schedule",
     "ScheduleState",
     "Trajectory",
+    "TuneReport",
     "add_noise",
     "continuous",
     "denoiser",
@@ -71,6 +73,7 @@ __all__ = [
     "shift_resolution",
     "solvers",
     "times",
+    "tune",
     "weights",
 ]
 

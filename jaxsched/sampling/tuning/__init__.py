@@ -1,0 +1,1 @@
+"""Fitting a plan to a network. docs/tuning.md describes the method."""

@@ -1,0 +1,96 @@
+"""The network on one batch of noise: counted calls, and small host copies of what comes back."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import multihost_utils
+
+from jaxsched._checks import assert_shape
+from jaxsched._progress import show_progress
+from jaxsched.level import NoiseLevel, work_dtype
+from jaxsched.sampling.loop import Denoise, compilable
+from jaxsched.sampling.plan import Plan
+
+# A few dozen coefficients need no more numbers than this, however large the latents are.
+_SKETCH_SIZE = 2**17
+
+
+class Probe:
+    """Calls a denoiser on the whole batch. Every fourth example is kept out of the fit.
+
+    Attributes:
+        noise: The batch.
+        calls: How many calls were made.
+        budget: How many may be made.
+    """
+
+    def __init__(self, denoiser: Denoise, noise: Array, budget: int, progress: bool) -> None:
+        self.noise = noise.astype(work_dtype(noise))
+        self.calls, self.budget = 0, budget
+        self._denoiser, self._progress = compilable(denoiser, self.noise), progress
+        self._held_out = np.arange(len(noise)) % 4 == 1
+        width = math.prod(noise.shape[1:])
+        count = min(width, max(1, _SKETCH_SIZE // len(noise)))
+        self._picks = np.sort(np.random.default_rng(0).choice(width, count, replace=False))
+
+    @property
+    def left(self) -> int:
+        """How many more calls may be made."""
+        return self.budget - self.calls
+
+    def estimate(self, x: Array, level: NoiseLevel) -> Array:
+        """One network call."""
+        self.calls += 1
+        result = _estimate(self._denoiser, x, level).block_until_ready()
+        if self._progress and self.left:
+            show_progress("tuning", self.calls, self.budget)
+        return result
+
+    def sketch(self, x: Array) -> np.ndarray:
+        """The same few coordinates of each fitted example, as a matrix with a row for each."""
+        return _fetch(_pick(x, self._picks))[~self._held_out].astype(np.float64)
+
+    def held_out_error(self, x: Array, truth: Array) -> float:
+        """The RMS difference over the examples that the fit never sees; infinite for NaN."""
+        error = np.sqrt(_fetch(_squared_errors(x, truth))[self._held_out].mean())
+        return float(error) if np.isfinite(error) else math.inf
+
+    def run(self, plan: Plan, record: list[Any] | None = None) -> Array:
+        """Sample, and add sketches of each state and its estimate to ``record``."""
+        state = plan.init(self.noise)
+        for _ in range(plan.num_calls):
+            estimate = self.estimate(state.x, plan.level(state))
+            if record is not None:
+                record.append((self.sketch(state.x), self.sketch(estimate)))
+            state = plan.step(state, estimate)
+        return state.x
+
+    def finish(self) -> None:
+        """Fill the progress bar."""
+        if self._progress:
+            show_progress("tuning", self.calls, self.calls)
+
+
+@jax.jit
+def _estimate(denoiser: Denoise, x: Array, level: NoiseLevel) -> Array:
+    result = denoiser(x, jax.tree.map(lambda value: value.astype(x.dtype), level))
+    assert_shape("The denoiser's output", result, x.shape, "its input")
+    return result.astype(x.dtype)
+
+
+@jax.jit
+def _pick(x: Array, picks: Array) -> Array:
+    return x.reshape(len(x), -1)[:, picks]
+
+
+@jax.jit
+def _squared_errors(x: Array, truth: Array) -> Array:
+    return jnp.mean((x - truth) ** 2, axis=tuple(range(1, x.ndim)))
+
+
+def _fetch(x: Array) -> np.ndarray:
+    return np.asarray(x if x.is_fully_addressable else multihost_utils.process_allgather(x, True))

@@ -1,0 +1,106 @@
+"""Refining all rows together on the final error: Gauss-Newton, with finite differences.
+
+Least squares makes each state as near the reference as it can be, but cannot know which errors
+the network will amplify. Turning one knob and running on to the end shows that.
+"""
+
+import numpy as np
+
+from jaxsched.sampling.tuning.probe import Probe
+from jaxsched.sampling.tuning.reference import Reference
+from jaxsched.sampling.tuning.rollout import (
+    AGE,
+    PLACE,
+    SCALE,
+    TOLD,
+    Rollout,
+    example_weights,
+    roll_out,
+)
+
+_DAMPINGS = 10.0 ** np.arange(-4, 1.1, 0.5)
+
+
+def refine(probe: Probe, reference: Reference, best: Rollout) -> Rollout:
+    """Spend the calls that are left on improving a rollout that kept its estimates."""
+    count, least = len(best.knobs), 0
+    while np.isfinite(score(best)) and (turns := _affordable(best.knobs, probe.left - count)):
+        sizes = np.array([_turn_size(reference, best, *turn) for turn in turns])
+        changes = np.array(
+            [_change(probe, reference, best, *pair) for pair in zip(turns, sizes, strict=True)]
+        )
+        changes = np.nan_to_num(changes, posinf=0, neginf=0)
+        start = best
+        while best is start and probe.left >= count and least < len(_DAMPINGS):
+            step, used = _step(changes, best.miss, least)
+            knobs = best.knobs.copy()
+            knobs[tuple(np.transpose(turns))] += step * sizes
+            best = min(best, roll_out(probe, reference, knobs, keep=True), key=score)
+            least = used + 2 if best is start else max(least - 1, 0)
+        if best is start:
+            break
+    return best
+
+
+def score(rollout: Rollout) -> float:
+    """The mean over the fitted examples of each one's RMS error; infinite for NaN."""
+    error = np.sqrt(np.mean(rollout.miss**2, axis=1)).mean()
+    return error if np.isfinite(error) else np.inf
+
+
+def _affordable(knobs: np.ndarray, calls: int) -> list[tuple[int, int]]:
+    """The most telling knobs that so many calls can try. One in row i costs the calls from i on."""
+    count, ages = len(knobs), knobs.shape[1] - AGE
+    rows = range(count - 1, -1, -1)
+    wanted = [(i, TOLD) for i in rows]
+    wanted += [(i, AGE + 1) for i in rows if i > 1]
+    wanted += [(i, AGE + min(i, ages) - 1) for i in rows if i > 0]
+    wanted += [(i, SCALE) for i in rows]
+    wanted += [(i, AGE) for i in rows if i > 0]
+    wanted += [(i, PLACE) for i in rows]
+    wanted += [(i, AGE + age) for age in range(2, ages) for i in rows if i > age]
+    turns = []
+    for turn in dict.fromkeys(wanted):
+        if count - turn[0] <= calls:
+            calls -= count - turn[0]
+            turns.append(turn)
+    return turns
+
+
+def _turn_size(reference: Reference, base: Rollout, row: int, column: int) -> float:
+    """A turn that moves the sample by about its present error, and so stands out from rounding."""
+    knobs = base.knobs[row]
+    if column in (PLACE, TOLD):
+        return (0.05 if knobs[PLACE] + knobs[TOLD] < 0.95 else -0.05) / len(base.knobs)
+    size = score(base) / reference.growth(knobs[PLACE], reference.scale) / 2
+    return size / reference.spread(knobs[PLACE]) if column == SCALE else size
+
+
+def _change(
+    probe: Probe, reference: Reference, base: Rollout, turn: tuple[int, int], size: float
+) -> np.ndarray:
+    knobs = base.knobs.copy()
+    knobs[turn] += size
+    return base.miss - roll_out(probe, reference, knobs, base=base, shared=turn[0]).miss
+
+
+def _step(changes: np.ndarray, miss: np.ndarray, least: int) -> tuple[np.ndarray, int]:
+    """How many turns to make of each knob, and the damping, which cross-validation picks."""
+    shares = example_weights(miss)
+    both = np.concatenate([changes, miss[None]]) * np.sqrt(shares)[:, None]
+    folds = np.array_split(both, min(len(miss), 12), axis=1)
+    products = np.array([np.tensordot(fold, fold, ((1, 2), (1, 2))) for fold in folds])
+    total = products.sum(0)
+
+    def solve(product: np.ndarray, damping: float) -> np.ndarray:
+        normal = product[:-1, :-1]
+        return np.linalg.solve(
+            normal + np.diag(damping * np.diag(total)[:-1] + 1e-30), product[:-1, -1]
+        )
+
+    def unseen_error(index: int) -> float:
+        steps = np.array([[*solve(total - own, _DAMPINGS[index]), -1] for own in products])
+        return np.sqrt(np.abs(np.einsum("fa,fab,fb->f", steps, products, steps))).sum()
+
+    index = min(range(least, len(_DAMPINGS)), key=unseen_error)
+    return solve(total, _DAMPINGS[index]), index

@@ -1,0 +1,130 @@
+"""A plan whose rows are found by least squares, one after another, as it runs."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxsched._arrays import to_device
+from jaxsched.sampling.plan import Plan, Row, advance
+from jaxsched.sampling.tuning.probe import Probe
+from jaxsched.sampling.tuning.reference import Reference, levels_at
+
+MAX_HISTORY = 9
+"""The most earlier estimates that a row may use."""
+
+# The columns of the knobs, which have one row for each network call.
+PLACE = 0
+"""Where on the reference the state should be."""
+TOLD = 1
+"""How far from there is the level that the network is told."""
+SCALE = 2
+"""A move of the state along itself."""
+AGE = 3
+"""From here on, a move along what each estimate, newest first, adds to the newer ones."""
+
+_STORE = np.array([0.0, 1.0])
+_advance = jax.jit(advance)
+
+
+class Rollout(NamedTuple):
+    """One run.
+
+    Attributes:
+        knobs: What it was made from.
+        rows: The gain on the starting point, and then the weights of each step.
+        estimates: The denoiser's outputs, if they were kept.
+        sample: Where it ends.
+        miss: The sketch of the reference's sample less this one.
+    """
+
+    knobs: np.ndarray
+    rows: list[np.ndarray]
+    estimates: list[Array]
+    sample: Array
+    miss: np.ndarray
+
+
+def plain_knobs(places: np.ndarray) -> np.ndarray:
+    """The knobs that follow the reference at these places, and no more."""
+    ages = min(len(places) - 1, MAX_HISTORY + 1)
+    return np.pad(places[:, None], [(0, 0), (0, AGE + ages - 1)])
+
+
+def roll_out(
+    probe: Probe,
+    reference: Reference,
+    knobs: np.ndarray,
+    *,
+    keep: bool = False,
+    base: Rollout | None = None,
+    shared: int = 0,
+) -> Rollout:
+    """Run and fit. The first ``shared`` calls are not made again, but taken from ``base``."""
+    count, width = len(knobs), _width(len(knobs))
+    levels = jax.device_get(levels_at(reference.schedule, knobs[:, PLACE] + knobs[:, TOLD]))
+    state = reference.plan.replace(weights=np.zeros((1, width))).init(probe.noise)
+    sketches, rows, kept, estimate = [probe.sketch(state.x)], [], [], None
+    for i in range(count + 1):
+        if base and i < shared:
+            weights = base.rows[i]
+        elif i < count:
+            weights = _fit(sketches, reference.state(knobs[i, PLACE]), knobs[i])
+        else:
+            weights = _fit(sketches, reference.end)
+        rows.append(weights)
+        padded = np.pad(weights, (0, width - len(weights))).astype(state.x.dtype)
+        if estimate is None:
+            state = state.replace(x=padded[0] * state.x)
+        else:
+            state = _advance(
+                Row(levels, padded, _STORE.astype(padded.dtype), None), state, estimate
+            )
+        if i < count:
+            level = jax.tree.map(lambda column, i=i: column[i], levels)
+            estimate = base.estimates[i] if base and i < shared else probe.estimate(state.x, level)
+            kept += [estimate] if keep else []
+            sketches = [probe.sketch(state.x), probe.sketch(estimate), *sketches[1 : width - 1]]
+    return Rollout(knobs, rows, kept, state.x, reference.end - probe.sketch(state.x))
+
+
+def as_plan(reference: Reference, rollout: Rollout) -> Plan:
+    """The plan that repeats a rollout on any noise."""
+    knobs, (gain, *rows) = rollout.knobs, rollout.rows
+    weights = np.array([np.pad(row, (0, _width(len(rows)) - len(row))) for row in rows])
+    tables = {"weights": weights, "store": np.tile(_STORE, (len(rows), 1)), "start_gain": gain[0]}
+    levels = levels_at(reference.schedule, knobs[:, PLACE] + knobs[:, TOLD])
+    return reference.plan.replace(levels=levels, **to_device(tables))
+
+
+def example_weights(miss: np.ndarray) -> np.ndarray:
+    """Weights that keep an example which has gone to another mode from ruling a fit."""
+    errors = np.mean(miss**2, axis=1)
+    typical = np.median(errors) + 1e-30
+    return typical / (errors + typical)
+
+
+def _width(count: int) -> int:
+    return 2 + min(count - 1, MAX_HISTORY)
+
+
+def _fit(
+    sketches: list[np.ndarray], target: np.ndarray, knobs: np.ndarray | None = None
+) -> np.ndarray:
+    """The weights that bring the sketches nearest the target, and then move as the knobs say."""
+    columns = np.nan_to_num(np.array(sketches), posinf=0, neginf=0)
+    products = np.einsum("aed,bed->eab", columns, columns, optimize=True)
+    overlaps = np.einsum("aed,ed->ea", columns, target)
+    # The ridge is at the level of float32 rounding, below which the columns tell nothing.
+    ridge = np.diag(1e-13 * np.einsum("eaa->a", products) + 1e-30)
+    weights, shares = np.zeros(len(columns)), np.ones(len(target))
+    for _ in range(2):
+        weights = np.linalg.solve(np.tensordot(shares, products, 1) + ridge, shares @ overlaps)
+        shares = example_weights(target - np.tensordot(weights, columns, 1))
+    if knobs is None:
+        return weights
+    weights *= 1 + knobs[SCALE]
+    factor = np.linalg.cholesky((products.sum(0) + ridge)[1:, 1:] / target.size)
+    weights[1:] += np.linalg.solve(factor.T, knobs[AGE : AGE + len(factor)])
+    return weights
