@@ -63,9 +63,8 @@ def fitted(denoiser_for, calls, unseen, truth, seeds):
             denoiser, denoiser.diffusion.schedule, calls, batch, progress=False, report=True
         )
         results.append(np.asarray(js.sample(denoiser_for(len(unseen)), plan, unseen)))
-        print(
-            f"{calls:3} calls  {rms(results[-1], truth):.4f}  tune, fit {seed}, {report.network_calls} calls to fit"
-        )
+        cost = f"{report.network_calls} calls to fit"
+        print(f"{calls:3} calls  {rms(results[-1], truth):.4f}  tune, fit {seed}, {cost}")
     return results[0]
 
 

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 import jaxsched as js
+from jaxsched._cli import check_target, exit_status
 from jaxsched._files import write_whole
 from jaxsched.analysis.diagnosis import DEFAULT_SHAPE
 from jaxsched.schedules.continuous import EDM
@@ -67,13 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--force", action="store_true", help="replace files that exist")
     args = parser.parse_args(argv)
-    try:
-        with jax.enable_x64(True):
-            _run(args)
-    except (ImportError, OSError, ValueError) as error:
-        print(f"jaxsched: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
-        return 1
-    return 0
+    with jax.enable_x64(True):
+        return exit_status(_run, args)
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -123,14 +119,7 @@ def _check_targets(targets: list[Path], config: Path | None, force: bool) -> Non
     for path in targets:
         if config is not None and _same_file(path, config):
             raise ValueError(f"{path} is the config itself. Choose another name.")
-        if path.is_dir():
-            raise IsADirectoryError(f"{path} is a folder. Name a file in it.")
-        if os.path.lexists(path) and not force:
-            raise FileExistsError(f"{path} exists. Choose another name, or pass --force.")
-        if not path.parent.is_dir():
-            raise FileNotFoundError(f"{path} cannot be written: {path.parent} is not a folder.")
-        if not os.access(path.parent, os.W_OK):
-            raise PermissionError(f"{path} cannot be written: {path.parent} is read-only.")
+        check_target(path, force)
 
 
 def _same_file(a: Path, b: Path) -> bool:

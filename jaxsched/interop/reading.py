@@ -1,9 +1,8 @@
 """From a scheduler_config.json to a dict of well-typed options."""
 
 import json
-import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,19 @@ _NAME = "scheduler_config.json"
 
 # Options whose default, None, does not tell their type.
 _OPTIONAL = {"sigma_min": 0.0, "sigma_max": 0.0, "shift_terminal": 0.0, "trained_betas": ()}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and value == value
+
+
+_TYPES: dict[type, tuple[str, Callable[[Any], bool]]] = {
+    bool: ("true or false", lambda x: isinstance(x, int) and x in (0, 1)),
+    int: ("a whole number", lambda x: _is_number(x) and x % 1 == 0),
+    float: ("a number", _is_number),
+    str: ("a string", lambda x: isinstance(x, str)),
+    tuple: ("a list of numbers", lambda x: isinstance(x, list | tuple) and all(map(_is_number, x))),
+}
 
 
 def read(source: Source) -> tuple[str, dict[str, Any]]:
@@ -51,28 +63,14 @@ def read(source: Source) -> tuple[str, dict[str, Any]]:
 
 def typed(key: str, value: Any, default: Any) -> Any:
     """``value``, if it has the type of the option's default."""
-    if value is None and (default is None or isinstance(default, bool | tuple)):
-        return () if isinstance(default, tuple) else None
     like = _OPTIONAL.get(key, default)
-    number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if isinstance(like, bool):
-        ok, wanted = isinstance(value, numbers.Real) and value in (0, 1), "true or false"
-    elif isinstance(like, int):
-        ok, wanted = number and value % 1 == 0, "a whole number"
-        value = int(value) if ok else value
-    elif isinstance(like, float):
-        ok, wanted = number and value == value, "a number"
-    elif isinstance(like, tuple):
-        value = np.asarray(value).tolist() if hasattr(value, "__array__") else value
-        ok = isinstance(value, list | tuple) and all(
-            isinstance(item, int | float) and not isinstance(item, bool) for item in value
-        )
-        wanted = "a list of numbers"
-    else:
-        ok, wanted = like is None or isinstance(value, str), "a string"
-    if not ok:
-        raise ValueError(f"{key} is {value!r:.60}, but it must be {wanted}.")
-    return value
+    if like is None or (value is None and (default is None or isinstance(like, bool))):
+        return value
+    given: Any = np.asarray(value).tolist() if hasattr(value, "__array__") else value
+    wanted, fits = _TYPES[type(like)]
+    if not fits(given):
+        raise ValueError(f"{key} is {given!r:.60}, but it must be {wanted}.")
+    return int(given) if type(like) is int else given
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

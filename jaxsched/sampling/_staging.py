@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import struct
-from jax.core import Tracer
+from jax.core import Tracer, eval_jaxpr
 from jax.extend.core import Literal
 
 from jaxsched._pytree import Node
@@ -67,7 +67,7 @@ class Staged(Node):
 
     def __call__(self, *args: Any) -> Any:
         inputs = *self.leaves, *jax.tree.leaves(args)
-        return jax.core.eval_jaxpr(self.program.value, self.constants, *inputs)[0]
+        return eval_jaxpr(self.program.value, self.constants, *inputs)[0]
 
 
 def stage(function: Any, *args: Any, beside: Any = ()) -> Staged:

@@ -88,13 +88,13 @@ def noisy_batch(
 
 @jax.jit
 def _noisy_batch(
-    key: Array, diffusion: Diffusion, x0: Array, level: NoiseLevel | None, noise: Array | None
+    key: Array, diffusion: Diffusion, x0: Array, given: NoiseLevel | None, noise: Array | None
 ) -> Batch:
     time_key, noise_key = jax.random.split(key)
-    if level is None:
-        level = diffusion.schedule.at(uniform(time_key, diffusion.schedule, len(x0)))
-    assert_rank("t", level.t, {0, 1}, "Pass one time, or one for each example.")
-    level = jax.tree.map(functools.partial(per_example, x0, name="t"), level)
+    if given is None:
+        given = diffusion.schedule.at(uniform(time_key, diffusion.schedule, len(x0)))
+    assert_rank("t", given.t, {0, 1}, "Pass one time, or one for each example.")
+    level = jax.tree.map(functools.partial(per_example, x0, name="t"), given)
     wide = x0.astype(work_dtype(x0))
     unit = normal_like(noise_key, wide) if noise is None else noise
     inputs = diffusion.network_input(add_noise(level, wide, unit), level)

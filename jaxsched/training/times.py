@@ -60,7 +60,7 @@ def _shape(schedule: Schedule, num: int) -> tuple[int]:
 
 def _normal(key: Array, shape: tuple[int], mean: ArrayLike, std: ArrayLike) -> Array:
     mean, std = portable(lambda m, s: (scalar("mean", m), positive("std", s)))(mean, std)
-    return mean + std * jax.random.normal(key, shape)
+    return jax.random.normal(key, shape) * std + mean
 
 
 def _from_unit(schedule: Schedule, u: Array) -> Array:

@@ -63,9 +63,7 @@ def test_traced_grids_match(name, schedule, dtype):
     eager, traced = GRIDS[name](schedule, 7), jax.jit(GRIDS[name], static_argnums=1)(schedule, 7)
     # A float32 time near 1 fixes gamma to 6e-8, and so a tiny alpha only to about 1e-4.
     atol = 1e-4 if dtype == "float32" else 1e-9
-    np.testing.assert_allclose(
-        [traced.alpha, traced.sigma], [eager.alpha, eager.sigma], atol=atol
-    )
+    np.testing.assert_allclose([traced.alpha, traced.sigma], [eager.alpha, eager.sigma], atol=atol)
 
 
 def test_given_times_and_sigmas():

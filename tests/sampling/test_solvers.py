@@ -52,8 +52,8 @@ def test_every_solver_on_every_grid_and_schedule(name):
 
 
 ORDERS = {
-    "ddim": 1, "heun": 2, "dpmpp1": 1, "dpmpp2": 2, "dpmpp3": 3, "unipc1": 2, "unipc2": 3, "unipc3": 4,
-    "deis2": 2, "deis3": 3, "lms": 4, "plms": 2,
+    "ddim": 1, "heun": 2, "dpmpp1": 1, "dpmpp2": 2, "dpmpp3": 3, "unipc1": 2, "unipc2": 3,
+    "unipc3": 4, "deis2": 2, "deis3": 3, "lms": 4, "plms": 2,
 }  # fmt: skip
 
 

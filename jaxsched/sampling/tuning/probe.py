@@ -26,6 +26,7 @@ class Probe:
         noise: The batch.
         calls: How many calls were made.
         budget: How many may be made.
+        sampled: The share of each example's coordinates that a sketch holds.
     """
 
     def __init__(self, denoiser: Denoise, noise: Array, budget: int, progress: bool) -> None:
@@ -35,6 +36,7 @@ class Probe:
         self._held_out = np.arange(len(noise)) % 4 == 1
         width = math.prod(noise.shape[1:])
         count = min(width, max(1, _SKETCH_SIZE // len(noise)))
+        self.sampled = count / width
         self._picks = np.sort(np.random.default_rng(0).choice(width, count, replace=False))
 
     @property

@@ -13,6 +13,9 @@ from jaxsched.schedules.base import Schedule
 
 # Below this sigma / alpha the estimate of x0 no longer changes.
 _LEAST_RATIO = 2e-3
+# How far along the trajectory to look for sensitive directions, and the growth of all others.
+_AHEAD = (0.08, 0.16, 0.28)
+_PLAIN_GROWTH = 0.2
 
 
 @portable
@@ -59,9 +62,10 @@ class Reference:
             )
         self._alpha, self._sigma = self._mix(self._places)
         self._states = [x / s for (x, _), s in zip(record, self.spread(self._places), strict=True)]
+        self._estimates, self._sampled = [x0 for _, x0 in record], probe.sampled
 
         # The search for levels needs only inner products, so it works in a small basis.
-        vectors = [*(x for x, _ in record), *(x0 for _, x0 in record), self.end]
+        vectors = [*(x for x, _ in record), *self._estimates, self.end]
         vectors = np.reshape(vectors, (len(vectors), -1))
         sizes, basis = np.linalg.eigh(vectors @ vectors.T)
         self._compact = basis * np.sqrt(np.maximum(sizes, 0))
@@ -85,10 +89,23 @@ class Reference:
         """The size of x at these places, for data of unit variance."""
         return np.hypot(*self._mix(places))
 
-    def growth(self, places: Values, scale: float) -> Values:
-        """How much an error in x grows by the end, along a direction in which data has this scale."""
+    def growth(self, places: Values, scale: Values) -> Values:
+        """How much an error in x grows by the end, along a direction of this scale in the data."""
         alpha, sigma = self._mix(places)
         return scale / np.hypot(alpha * scale, sigma)
+
+    def sensitive(self, place: float) -> np.ndarray:
+        """The directions in which an error in x matters most, as rows weighted by how much more.
+
+        They are those in which the estimates are about to change. Most of x is noise that the
+        network will remove anyway, and would otherwise rule a least-squares fit.
+        """
+        last = len(self._estimates) - 1
+        now, *later = (self._estimates[round(min(place + d, 1) * last)] for d in (0, *_AHEAD))
+        changes = np.concatenate([estimate - now for estimate in later])
+        _, sizes, directions = np.linalg.svd(changes, full_matrices=False)
+        growth = self.growth(place, sizes / np.sqrt(len(changes) * self._sampled))
+        return directions * np.sqrt(np.maximum((growth / _PLAIN_GROWTH) ** 2 - 1, 0))[:, None]
 
     def choose(self, count: int, scale: float) -> np.ndarray:
         """Places from whose estimates each next state, and the end, follow most closely."""
@@ -101,7 +118,7 @@ class Reference:
                 return math.inf
             columns = np.vstack([states[:1], estimates[chosen], states[chosen], end]).T
             # Row k of the triangle is what the first k + 1 columns add to the span.
-            triangle = np.linalg.qr(columns, mode="r")[:, count + 1 :]
+            triangle = np.asarray(np.linalg.qr(columns, mode="r"))[:, count + 1 :]
             missed = np.sum(np.tril(triangle, -1) ** 2, axis=0)
             return missed @ np.append(growth[chosen], 1.0) ** 2
 

@@ -35,7 +35,7 @@ def refine(probe: Probe, reference: Reference, best: Rollout) -> Rollout:
             step, used = _step(changes, best.miss, least)
             knobs = best.knobs.copy()
             knobs[tuple(np.transpose(turns))] += step * sizes
-            best = min(best, roll_out(probe, reference, knobs, keep=True), key=score)
+            best = min(best, roll_out(probe, reference, knobs, keep=True, base=best), key=score)
             least = used + 2 if best is start else max(least - 1, 0)
         if best is start:
             break

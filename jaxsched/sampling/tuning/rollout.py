@@ -33,6 +33,7 @@ class Rollout(NamedTuple):
 
     Attributes:
         knobs: What it was made from.
+        sensitive: For each call, the directions that its fit weighted most.
         rows: The gain on the starting point, and then the weights of each step.
         estimates: The denoiser's outputs, if they were kept.
         sample: Where it ends.
@@ -40,6 +41,7 @@ class Rollout(NamedTuple):
     """
 
     knobs: np.ndarray
+    sensitive: list[np.ndarray]
     rows: list[np.ndarray]
     estimates: list[Array]
     sample: Array
@@ -61,7 +63,8 @@ def roll_out(
     base: Rollout | None = None,
     shared: int = 0,
 ) -> Rollout:
-    """Run and fit. The first ``shared`` calls are not made again, but taken from ``base``."""
+    """Run and fit. ``base`` lends its sensitive directions, and its first ``shared`` calls."""
+    sensitive = base.sensitive if base else [reference.sensitive(p) for p in knobs[:, PLACE]]
     count, width = len(knobs), _width(len(knobs))
     levels = jax.device_get(levels_at(reference.schedule, knobs[:, PLACE] + knobs[:, TOLD]))
     state = reference.plan.replace(weights=np.zeros((1, width))).init(probe.noise)
@@ -70,7 +73,9 @@ def roll_out(
         if base and i < shared:
             weights = base.rows[i]
         elif i < count:
-            weights = _fit(sketches, reference.state(knobs[i, PLACE]), knobs[i])
+            weights = _turned(
+                _fit(sketches, reference.state(knobs[i, PLACE]), sensitive[i]), sketches, knobs[i]
+            )
         else:
             weights = _fit(sketches, reference.end)
         rows.append(weights)
@@ -85,8 +90,11 @@ def roll_out(
             level = jax.tree.map(lambda column, i=i: column[i], levels)
             estimate = base.estimates[i] if base and i < shared else probe.estimate(state.x, level)
             kept += [estimate] if keep else []
-            sketches = [probe.sketch(state.x), probe.sketch(estimate), *sketches[1 : width - 1]]
-    return Rollout(knobs, rows, kept, state.x, reference.end - probe.sketch(state.x))
+            newest = np.nan_to_num(
+                [probe.sketch(state.x), probe.sketch(estimate)], posinf=0, neginf=0
+            )
+            sketches = [*newest, *sketches[1 : width - 1]]
+    return Rollout(knobs, sensitive, rows, kept, state.x, reference.end - probe.sketch(state.x))
 
 
 def as_plan(reference: Reference, rollout: Rollout) -> Plan:
@@ -110,21 +118,29 @@ def _width(count: int) -> int:
 
 
 def _fit(
-    sketches: list[np.ndarray], target: np.ndarray, knobs: np.ndarray | None = None
+    sketches: list[np.ndarray], target: np.ndarray, sensitive: np.ndarray | None = None
 ) -> np.ndarray:
-    """The weights that bring the sketches nearest the target, and then move as the knobs say."""
-    columns = np.nan_to_num(np.array(sketches), posinf=0, neginf=0)
-    products = np.einsum("aed,bed->eab", columns, columns, optimize=True)
-    overlaps = np.einsum("aed,ed->ea", columns, target)
-    # The ridge is at the level of float32 rounding, below which the columns tell nothing.
-    ridge = np.diag(1e-13 * np.einsum("eaa->a", products) + 1e-30)
-    weights, shares = np.zeros(len(columns)), np.ones(len(target))
+    """The weights that bring the sketches nearest the target."""
+    columns = np.array([*sketches, target])
+    if sensitive is not None:
+        columns = np.concatenate([columns, columns @ sensitive.T], axis=2)
+    products = columns.transpose(1, 0, 2) @ columns.transpose(1, 2, 0)
+    weights, shares = np.zeros(0), np.ones(len(target))
     for _ in range(2):
-        weights = np.linalg.solve(np.tensordot(shares, products, 1) + ridge, shares @ overlaps)
-        shares = example_weights(target - np.tensordot(weights, columns, 1))
-    if knobs is None:
-        return weights
-    weights *= 1 + knobs[SCALE]
-    factor = np.linalg.cholesky((products.sum(0) + ridge)[1:, 1:] / target.size)
-    weights[1:] += np.linalg.solve(factor.T, knobs[AGE : AGE + len(factor)])
+        total = np.tensordot(shares, products, 1)
+        weights = np.linalg.solve(_ridged(total[:-1, :-1]), total[:-1, -1])
+        shares = example_weights(np.tensordot([*weights, -1], columns, 1))
     return weights
+
+
+def _turned(weights: np.ndarray, sketches: list[np.ndarray], knobs: np.ndarray) -> np.ndarray:
+    """The weights, moved as one row of the knobs says."""
+    estimates = np.reshape(sketches, (len(sketches), -1))[1:]
+    factor = np.linalg.cholesky(_ridged(estimates @ estimates.T / sketches[0].size))
+    moves = np.linalg.solve(factor.T, knobs[AGE : AGE + len(factor)])
+    return weights * (1 + knobs[SCALE]) + np.append(0, moves)
+
+
+def _ridged(products: np.ndarray) -> np.ndarray:
+    """Add a ridge at the level of float32 rounding, below which the sketches tell nothing."""
+    return products + np.diag(1e-12 * np.diag(products) + 1e-30)

@@ -116,7 +116,7 @@ def tune(
 
     probe = Probe(denoiser, batch, budget, progress)
     steps = min(
-        max(budget // 5, 4 * count, 16), budget - (len(stock) + 1) * count, max(128, 2 * count)
+        max(budget // 6, 4 * count, 16), budget - (len(stock) + 1) * count, max(128, 2 * count)
     )
     reference = Reference(probe, schedule, steps)
     errors = {

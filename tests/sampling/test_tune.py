@@ -1,0 +1,132 @@
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxsched as js
+from tests.common import GRIDS, SCHEDULES, SOLVERS, mixture, normal
+
+
+def guided():
+    """Guidance between two exact denoisers, with a label for each example of a batch of 16."""
+    random = np.random.default_rng(0)
+    stds = 2 / np.arange(1, 257) ** 0.6 * np.exp(0.1 * random.normal(size=(4, 256)))
+    every = js.reference.GaussianMixture.create(0.1 * random.normal(size=(4, 256)), stds)
+    halves = [js.reference.GaussianMixture.create(every.means[i::2], stds[i::2]) for i in (0, 1)]
+    first = (jnp.arange(16) < 8)[:, None]
+
+    def denoise(x, level):
+        assert (x.shape, level.shape) == ((16, 256), ())
+        on, off = jnp.where(first, *(h.denoise(x, level) for h in halves)), every.denoise(x, level)
+        return off + 3 * (on - off)
+
+    return denoise
+
+
+def tune(*args, **options):
+    return js.tune(*args, **({"progress": False, "report": True} | options))
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_half_the_error_of_stock_solvers_on_unseen_noise(name, dtype):
+    denoise, schedule, unseen = guided(), SCHEDULES[name](), normal(1, 16, 256)
+    plan, report = tune(denoise, schedule, 6, normal(0, 16, 256))
+    truth = js.sample(denoise, js.solvers.unipc(js.grids.trailing(schedule, 1000)), unseen)
+
+    def error(plan):
+        return np.std(js.sample(denoise, plan, unseen) - truth)
+
+    stock = [
+        SOLVERS[s](g(schedule, 6)) for s in ("ddim", "dpmpp2", "unipc2") for g in GRIDS.values()
+    ]
+    assert error(plan) < min(map(error, stock)) / 2
+    assert (plan.num_calls, plan.stochastic, report.fitted) == (6, False, True)
+    assert report.error < report.stock_error
+    assert plan.weights.dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("calls", "budget"), [(1, None), (3, 28), (10, None), (10, 90), (30, None)]
+)
+def test_a_foreign_network_and_the_budget(calls, budget, tmp_path, capsys):
+    made = []
+
+    def foreign(x, alpha, sigma):
+        made.append(x.shape)
+        return np.float32(np.tanh(alpha * x / (sigma**2 + 0.3)))
+
+    def denoise(x, level):
+        return jax.pure_callback(
+            foreign, jax.ShapeDtypeStruct(x.shape, x.dtype), x, level.alpha, level.sigma
+        )
+
+    noise, schedule = normal(0, 8, 5, 3), SCHEDULES["flow"]()
+    plan, report = tune(denoise, schedule, calls, noise, max_calls=budget, progress=True)
+    assert set(made) == {noise.shape}
+    assert len(made) == report.network_calls <= (budget or max(300, 12 * calls))
+    assert capsys.readouterr().err.endswith(f"] {len(made)}/{len(made)}\n")
+    plan.save(tmp_path / "plan.npz")
+    loaded = js.Plan.load(tmp_path / "plan.npz")
+    np.testing.assert_array_equal(
+        js.sample(denoise, loaded, noise), js.sample(denoise, plan, noise)
+    )
+
+
+def test_the_report_is_true_and_a_bad_fit_is_not_returned():
+    schedule, noise = SCHEDULES["zero_snr"](), normal(0, 16, 2)
+    held_out = (jnp.arange(16) % 4 == 1)[:, None]
+
+    def two_faced(x, level):
+        return jnp.where(held_out, mixture().denoise(x, level), jnp.sin(3 * x))
+
+    for denoise, fitted in [(two_faced, False), (mixture().denoise, True)]:
+        plan, report = tune(denoise, schedule, 6, noise)
+        truth = js.sample(denoise, js.solvers.unipc(js.grids.trailing(schedule, 1000)), noise)
+        error = np.sqrt(np.mean((js.sample(denoise, plan, noise) - truth)[1::4] ** 2))
+        assert report.fitted == fitted
+        assert report.error <= report.stock_error
+        np.testing.assert_allclose(error, report.error, atol=3e-3)
+
+
+@pytest.mark.parametrize("value", [0.0, 2.0])
+def test_a_constant_denoiser(value):
+    noise = normal(0, 2, 3).astype("bfloat16")
+    plan, _ = tune(lambda x, _: 0 * x + value, js.discrete.linear(4), 5, noise)
+    np.testing.assert_allclose(
+        js.sample(lambda x, _: 0 * x + value, plan, normal(1, 2, 3)), value, atol=1e-4
+    )
+
+
+MEMORY = """
+import resource, jax, jax.numpy as jnp, jaxsched as js
+jax.config.update("jax_platforms", "cpu")
+noise = jax.random.normal(jax.random.key(0), (16, 16, 128, 128)).block_until_ready()
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+js.tune(lambda x, l: jnp.tanh(l.alpha * x / (l.sigma + 0.3)), js.continuous.flow(), 24, noise)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in KiB only on Linux.")
+def test_memory_on_large_latents():
+    grown = subprocess.run([sys.executable, "-c", MEMORY], capture_output=True, check=True).stdout
+    assert int(grown) < 2 * 2**20
+
+
+def test_bad_input():
+    denoise, schedule, noise = mixture().denoise, SCHEDULES["flow"](), normal(0, 8, 2)
+    for call, message in [
+        (lambda: tune(denoise, schedule, 0, noise), "num_calls is 0"),
+        (lambda: tune(denoise, schedule, 5000, noise), "at most 100"),
+        (lambda: tune(denoise, schedule, 5, noise[:1]), "at least 2 examples"),
+        (lambda: tune(denoise, schedule, 5, noise, max_calls=10), "max_calls is 10.*at least 36"),
+        (lambda: tune(lambda x, level: x / level.alpha, schedule, 5, noise), "NaN or infinity"),
+        (lambda: tune(lambda x, _: x[0], schedule, 5, noise), "output has shape"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(lambda x: tune(denoise, schedule, 5, x))(noise)
