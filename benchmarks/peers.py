@@ -1,6 +1,7 @@
 """Import two versions of diffusers into one process."""
 
 import importlib
+import logging
 import sys
 
 
@@ -9,10 +10,10 @@ def flax_scheduler(folder):
     sys.path.insert(0, str(folder))
     try:
         diffusers = importlib.import_module("diffusers")
-        diffusers.logging.set_verbosity_error()
         scheduler = diffusers.FlaxDPMSolverMultistepScheduler
     finally:
         sys.path.pop(0)
     for name in [name for name in sys.modules if name.partition(".")[0] == "diffusers"]:
         del sys.modules[name]
+    logging.disable(logging.WARNING)  # Each Flax scheduler announces its removal.
     return scheduler

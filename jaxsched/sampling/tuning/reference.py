@@ -107,14 +107,22 @@ class Reference:
         growth = self.growth(place, sizes / np.sqrt(len(changes) * self._sampled))
         return directions * np.sqrt(np.maximum((growth / _PLAIN_GROWTH) ** 2 - 1, 0))[:, None]
 
-    def choose(self, count: int, scale: float) -> np.ndarray:
-        """Places from whose estimates each next state, and the end, follow most closely."""
+    def choose(self, count: int, scale: float, skip: float) -> np.ndarray:
+        """Places from whose estimates each next state, and the end, follow most closely.
+
+        Args:
+            count: How many.
+            scale: The scale of the data by which to judge the growth of errors.
+            skip: The least first place, in units of one step. The starting noise, rescaled, is
+                nearly the state a little further on, where a call tells more.
+        """
         steps = len(self._places)
         states, estimates, end = self._compact[:steps], self._compact[steps:-1], self._compact[-1:]
         growth = self.growth(self._places, scale)
+        first = min(round(skip * steps / count), steps - count)
 
         def cost(chosen: np.ndarray) -> float:
-            if chosen[0] < 0 or chosen[-1] >= steps or np.any(np.diff(chosen) < 1):
+            if chosen[0] < first or chosen[-1] >= steps or np.any(np.diff(chosen) < 1):
                 return math.inf
             columns = np.vstack([states[:1], estimates[chosen], states[chosen], end]).T
             # Row k of the triangle is what the first k + 1 columns add to the span.
@@ -130,8 +138,8 @@ class Reference:
             if j - i < 3 or i == 0 or j == count - 1
         ]
         moves = [sign * ((index >= i) & (index <= j)) for i, j in spans for sign in (-1, 1)]
-        chosen = (index + 0.5) * 0.9 * steps // count
-        chosen, best, improved = chosen.astype(int), math.inf, True
+        chosen = first + index * (steps - first) // count
+        chosen, best, improved = chosen, math.inf, True
         while improved:
             improved = False
             for move in [0 * index, *moves]:

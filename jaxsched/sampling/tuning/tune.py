@@ -1,6 +1,6 @@
 """Fit a plan to the user's own network."""
 
-from typing import Any, Literal, NamedTuple, overload
+from typing import Literal, NamedTuple, overload
 
 import jax
 import numpy as np
@@ -23,8 +23,8 @@ MAX_CALLS = 100
 
 # Refining holds the estimates of two runs, which a longer plan has too many of.
 _MAX_REFINED = 24
-# The scales of data, relative to the reference's, for which to try a choice of levels.
-_SCALES = (1.0, 3.0, 0.4, 10.0)
+# The choices of levels to try: a scale of the data, relative to the reference's, and a skip.
+_CHOICES = ((1.0, 0.0), (3.0, 0.0), (1.0, 0.3), (1.0, 0.5), (3.0, 0.4), (0.4, 0.0))
 
 
 class TuneReport(NamedTuple):
@@ -147,8 +147,10 @@ def _stock(schedule: Schedule, count: int) -> dict[str, Plan]:
 def _fit(probe: Probe, reference: Reference, count: int) -> Rollout:
     keep = count <= _MAX_REFINED
     # Refining gains more from the calls, where it has room to work.
-    tries = min(probe.left // count, 2 if keep and count > 6 else len(_SCALES))
-    choices: Any = (tuple(reference.choose(count, s * reference.scale)) for s in _SCALES[:tries])
+    tries = min(probe.left // count, max(2, 28 // count) if keep else len(_CHOICES))
+    choices = (
+        tuple(reference.choose(count, s * reference.scale, skip)) for s, skip in _CHOICES[:tries]
+    )
     runs = (
         roll_out(probe, reference, plain_knobs(np.array(p)), keep=keep)
         for p in dict.fromkeys(choices)
