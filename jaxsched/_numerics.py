@@ -9,7 +9,7 @@ from jaxsched._arrays import Values, on_jax, xp
 LOG_ZERO = -1e4
 """Stands for log(0) where an infinity would give NaN. Its exponential is exactly 0."""
 
-_BLOCK = 32
+_BLOCKS = sorted(range(16, 65), key=lambda size: abs(size - 32))
 
 
 def sqrt(x: Values) -> Values:
@@ -26,12 +26,15 @@ def log(x: Values, at_zero: float = -np.inf) -> Values:
 
 def log1m(x: Values) -> Values:
     """``log(1 - x)``, and ``LOG_ZERO`` from 1 up."""
+    if not on_jax(x):
+        with np.errstate(divide="ignore"):
+            return np.maximum(np.log1p(-np.minimum(x, 1)), LOG_ZERO)
     one = x >= 1
-    x = xp.where(one, 0.0, x)
-    result = xp.log1p(-x)
-    if on_jax(x) and x.dtype == np.float64:  # XLA's float64 log1p loses 120 eps near -0.4.
+    x = jnp.where(one, 0.0, x)
+    result = jnp.log1p(-x)
+    if x.dtype == np.float64:  # XLA's float64 log1p loses 120 eps near -0.4.
         result = jnp.where(x > 0.25, jnp.log(1 - x), result)
-    return xp.where(one, LOG_ZERO, result)
+    return jnp.where(one, LOG_ZERO, result)
 
 
 def divide(a: Values, b: Values, at_zero: Values) -> Values:
@@ -57,22 +60,43 @@ def sigmoid(x: Values) -> Values:
     return xp.exp(-softplus(-x))
 
 
-def cumsum(x: Values, *, reverse: bool = False) -> Values:
-    """Running sums along the last axis, from its start or from its end."""
-    if not on_jax(x):
-        return x[..., ::-1].cumsum(-1)[..., ::-1] if reverse else x.cumsum(-1)
-    # Products with a triangular matrix, block by block, are several times faster than XLA's own.
+def cumsum(x: Values) -> Values:
+    """Along the last axis, the sum of each entry and those before it."""
+    return _sums(x, after=False, own=True) if on_jax(x) else x.cumsum(-1)
+
+
+def sum_after(x: Values) -> Values:
+    """Along the last axis, the sum of the entries after each one, added up from the end."""
+    if on_jax(x):
+        return _sums(x, after=True, own=False)
+    sums = np.zeros_like(x)
+    x[..., :0:-1].cumsum(-1, out=sums[..., -2::-1])
+    return sums
+
+
+def _sums(x: jax.Array, *, after: bool, own: bool) -> jax.Array:
+    """Running sums as products with a triangular matrix, several times faster than XLA's own."""
     *batch, count = x.shape
-    blocks = -(-count // _BLOCK)
-    x = jnp.pad(x, [(0, 0)] * len(batch) + [(0, blocks * _BLOCK - count)])
-    ones = np.tri(_BLOCK, dtype=x.dtype)
-    sums = jnp.matmul(
-        x.reshape(-1, _BLOCK), ones if reverse else ones.T, precision=jax.lax.Precision.HIGHEST
-    ).reshape(*batch, blocks, _BLOCK)
-    if blocks > 1:
-        totals = cumsum(sums[..., 0 if reverse else -1], reverse=reverse)
-        sums += shifted(totals, -1 if reverse else 1, 0.0)[..., None]
+    # A block that divides the length saves a padded copy.
+    block = count if count <= 64 else next((b for b in _BLOCKS if count % b == 0), _BLOCKS[0])
+    x = jnp.pad(x, [(0, 0)] * len(batch) + [(0, -count % block)]).reshape(*batch, -1, block)
+    ones = np.tri(block, k=0 if own else -1, dtype=x.dtype)
+    sums = jnp.matmul(x.reshape(-1, block), ones if after else ones.T, precision="highest")
+    sums = sums.reshape(x.shape)
+    if count > block:
+        edge = 0 if after else -1
+        totals = sums[..., edge] if own else sums[..., edge] + x[..., edge]
+        sums += _sums(totals, after=after, own=False)[..., None]
     return sums.reshape(*batch, -1)[..., :count]
+
+
+def with_first(x: Values, value: Values) -> Values:
+    """A 1-D array with its first entry replaced."""
+    if on_jax(x):  # A select fuses with its neighbours, and a scatter does not.
+        return jnp.where(jnp.arange(len(x)) == 0, value, x)
+    x = x.copy()
+    x[0] = value
+    return x
 
 
 def shifted(x: Values, by: int, fill: float) -> Values:

@@ -157,9 +157,8 @@ class Diffusion(Node):
             return 0.0, -level.sigma
         if (source, to) == ("epsilon", "score"):
             return 0.0, q2
-        determinant = level.alpha * q - level.sigma * p
-        on_x, on_output = p2 * q - q2 * p, q2 * level.alpha - p2 * level.sigma
-        return num.divide(on_x, determinant, jnp.nan), num.divide(on_output, determinant, jnp.nan)
+        inverse = num.divide(1.0, level.alpha * q - level.sigma * p, jnp.nan)
+        return (p2 * q - q2 * p) * inverse, (q2 * level.alpha - p2 * level.sigma) * inverse
 
 
 def coefficients(prediction: str, level: NoiseLevel, sigma_data: Values = 1.0) -> Values:

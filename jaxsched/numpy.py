@@ -24,7 +24,5 @@ def rescale_zero_terminal_snr(betas: ArrayLike) -> dict[str, NDArray[np.float64]
     """
     values = checked_betas(np.asarray(betas))
     with np.errstate(under="ignore"):
-        alpha_bars = np.cumprod(1 - values)
-        values, factor, variance = zero_snr.rescale(values, alpha_bars)
-        alpha_bars *= factor**2
+        values, alpha_bars, variance, _ = zero_snr.rescale(values, (1 - values).cumprod())
         return {"betas": values, "alpha_bars": alpha_bars, "snr": alpha_bars / variance}

@@ -136,8 +136,8 @@ def _run(
     dtype = origin(noise, image, start).dtype
     keep = _keeper(state.x, known, mask)
 
-    def step(state: SamplerState, packed: Array) -> tuple[SamplerState, Trajectory | None]:
-        row = plan.unpack(packed)
+    def step(carry: SamplerState, entries: Array) -> tuple[SamplerState, Trajectory | None]:
+        state, row = _unpaired(carry), plan.unpack(entries)
         x0 = denoiser(state.x, row.level)
         assert_shape("The denoiser's output", x0, state.x.shape, "its input")
         state = advance(row, state, x0 := keep(x0))
@@ -145,11 +145,30 @@ def _run(
             jax.debug.callback(
                 functools.partial(show_progress, "sampling"), state.index, plan.num_calls
             )
-        return state, Trajectory(state.x.astype(dtype), x0.astype(dtype)) if trajectory else None
+        seen = Trajectory(state.x.astype(dtype), x0.astype(dtype)) if trajectory else None
+        return _paired(state), seen
 
-    state, steps = jax.lax.scan(step, state, plan.table(state.x.dtype))
-    result = keep(state.x, final=True).astype(dtype)
+    carry, steps = jax.lax.scan(step, _paired(state), plan.table(state.x.dtype))
+    result = keep(_unpaired(carry).x, final=True).astype(dtype)
     return (result, steps) if trajectory else result
+
+
+def _paired(state: SamplerState) -> SamplerState:
+    """Hold x and the newest entry as one complex array.
+
+    Each is computed from both, so as two arrays they cost XLA two passes and a copy for each
+    step. As one they are updated in place, in one pass.
+    """
+    if not state.history:
+        return state
+    return state.replace(x=jax.lax.complex(state.x, state.history[0]), history=state.history[1:])
+
+
+def _unpaired(carry: SamplerState) -> SamplerState:
+    if not jnp.iscomplexobj(carry.x):
+        return carry
+    x, newest = jax.lax.real(carry.x), jax.lax.imag(carry.x)
+    return carry.replace(x=x, history=(newest, *carry.history))
 
 
 def _keeper(x: Array, known: Array | None, mask: Array | None) -> Callable[..., Array]:

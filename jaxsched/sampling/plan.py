@@ -20,13 +20,13 @@ class SamplerState(Node):
 
     Attributes:
         x: The next input of the denoiser or, after the last step, the sample.
-        history: A ring of what earlier steps stored; None if the plan needs none.
+        history: What earlier steps stored, newest first.
         index: The number of steps taken.
         key: The random key of a stochastic plan.
     """
 
     x: Array
-    history: Array | None
+    history: tuple[Array, ...]
     index: Array
     key: Array | None
 
@@ -108,9 +108,7 @@ class Plan(Node):
         elif start is None:
             x = self.noise_scale.astype(x.dtype) * x
         x = self.start_gain.astype(x.dtype) * x
-        # One spare slot lets a step write its entry in place while it still reads the oldest.
-        slots = self.weights.shape[-1] - 1
-        history = jnp.broadcast_to(jnp.zeros_like(x), (slots, *x.shape)) if slots > 1 else None
+        history = (jnp.zeros_like(x),) * (self.weights.shape[-1] - 2)
         return SamplerState(x, history, jnp.zeros((), "uint32"), key if self.stochastic else None)
 
     @jax.jit
@@ -161,13 +159,10 @@ def advance(row: Row, state: SamplerState, x0: ArrayLike) -> SamplerState:
     estimate = data("The denoiser's output", x0).astype(x.dtype)
     assert_shape("The denoiser's output", estimate, x.shape, "its input")
     result = row.weights[0] * x + row.weights[1] * estimate
-    if history is not None:
-        slots = len(history)
-        entry = row.store[0] * x + row.store[1] * estimate
-        history = jax.lax.dynamic_update_index_in_dim(history, entry, index % slots, 0)
-        for age in range(1, slots):
-            older = jax.lax.dynamic_index_in_dim(history, (index + (slots - age)) % slots, 0, False)
-            result += row.weights[1 + age] * older
+    for age, older in enumerate(history):
+        result += row.weights[2 + age] * older
+    if history:
+        history = (row.store[0] * x + row.store[1] * estimate, *history[:-1])
     if row.noise is not None and state.key is not None:
         result += row.noise * normal_like(jax.random.fold_in(state.key, index + _STREAM), x)
     return SamplerState(result, history, index + 1, state.key)

@@ -106,10 +106,10 @@ class ScheduleState(Schedule):
     @fused()
     def _zero_terminal(self) -> "ScheduleState":
         assert_rank("betas", self.betas, 1, "Rescale a batch of schedules under jax.vmap.")
-        betas, factor, variance = zero_snr.rescale(self.betas, self.alpha_bars)
+        betas, alpha_bars, variance, factor = zero_snr.rescale(self.betas, self.alpha_bars)
         return self.replace(
             betas=betas,
-            alpha_bars=self.alpha_bars * factor**2,
+            alpha_bars=alpha_bars,
             sqrt_alpha_bars=self.sqrt_alpha_bars * factor,
             sigmas=xp.sqrt(variance),
         )
@@ -148,7 +148,7 @@ def tabulate(betas: Values, kept: Values | None = None) -> ScheduleState:
         kept = 1 - betas
     else:
         logs = xp.where(betas < 0.5, logs, num.log(kept, num.LOG_ZERO))
-    total = num.cumsum(logs)
+    total = logs[0] + num.cumsum(num.with_first(logs, 0.0))  # Rescaling then shares this sum.
     if betas.dtype == np.float64:
         # alpha_bar underflows long before alpha does.
         alpha_bars, alpha = xp.cumprod(kept), xp.cumprod(num.sqrt(kept))

@@ -127,7 +127,8 @@ def loss(
     error = given.astype(dtype) - batch.target.astype(dtype)
     scale = 1.0 if weights is None else beside(error, weights, "weights")
     if mask is None:
-        return jnp.mean(scale * error**2)
+        # The select keeps XLA's CPU back end from folding the noising into a slow reduction.
+        return jnp.mean(jnp.where(error == 0, 0, scale * error**2))
     counts = broadcast_like(error, mask, "mask")
     total = jnp.sum(counts)
     return jnp.sum(scale * counts * jnp.where(counts == 0, 0, error) ** 2) / jnp.where(

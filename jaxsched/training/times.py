@@ -23,7 +23,8 @@ def uniform(key: Array, schedule: Schedule, num: int) -> Array:
     """Independent, uniform times."""
     shape = _shape(schedule, num)
     if isinstance(schedule, ScheduleState):
-        return jax.random.randint(key, shape, 0, schedule.num_steps).astype(table_dtype())
+        # The remainder favours some steps by at most T / 2**32, and costs a third of randint.
+        return (jax.random.bits(key, shape, "uint32") % schedule.num_steps).astype(table_dtype())
     return 1 - jax.random.uniform(key, shape)
 
 
