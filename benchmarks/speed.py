@@ -35,21 +35,22 @@ def named(shape):
     return "x".join(map(str, shape))
 
 
-def ready(run, state, noise):
+def ready(run, state, noise, constant):
+    if constant:
+        return functools.partial(jax.jit(functools.partial(run, state)), noise)
     return functools.partial(jax.jit(run), state, noise)
 
 
 def loop(args):
-    for shape in SHAPES:
+    for shape, constant in [(SHAPES[0], True), *((shape, False) for shape in SHAPES)]:
         noise = jax.random.normal(jax.random.key(0), shape)
-        mine, flax = (
-            ready(*loops.ours(STEPS), noise),
-            ready(*loops.flax(args.flax, STEPS, shape), noise),
-        )
+        mine = ready(*loops.ours(STEPS), noise, constant)
+        flax = ready(*loops.flax(args.flax, STEPS, shape), noise, constant)
         torch = loops.torch_loop(STEPS, noise)
         np.testing.assert_allclose(mine(), torch().cpu().numpy(), rtol=1e-3, atol=1e-3)
-        work = f"loop of {STEPS} steps, {named(shape)}"
-        for peer, function in [("diffusers Flax", flax), ("diffusers torch", torch)]:
+        work = f"loop, {named(shape)}{', state closed over' if constant else ''}"
+        rivals = {"diffusers Flax": flax} | ({} if constant else {"diffusers torch": torch})
+        for peer, function in rivals.items():
             ours, theirs = medians(mine, function, seconds=2)
             row(work, ours, peer, theirs)
 

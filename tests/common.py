@@ -43,6 +43,11 @@ def mixture():
     return js.reference.GaussianMixture.create(means, jnp.array([0.4, 0.6]), jnp.array([0.4, 0.6]))
 
 
+def numbers(tree):
+    """All that a pytree holds, as one vector."""
+    return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
 def normal(seed, *shape):
     return jax.random.normal(jax.random.key(seed), shape)
 

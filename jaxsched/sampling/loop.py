@@ -15,7 +15,7 @@ from jaxsched._sharding import broadcast_like
 from jaxsched.level import NoiseLevel, work_dtype
 from jaxsched.sampling._staging import stage
 from jaxsched.sampling.denoiser import Denoiser
-from jaxsched.sampling.plan import Plan, SamplerState, advance, origin
+from jaxsched.sampling.plan import Plan, Row, SamplerState, advance, origin
 from jaxsched.sampling.solvers.ddim import ddim_inverse
 
 Denoise = Callable[[Array, NoiseLevel], Array]
@@ -136,8 +136,8 @@ def _run(
     dtype = origin(noise, image, start).dtype
     keep = _keeper(state.x, known, mask)
 
-    def step(carry: SamplerState, entries: Array) -> tuple[SamplerState, Trajectory | None]:
-        state, row = _unpaired(carry), plan.unpack(entries)
+    def step(carry: SamplerState, row: Row) -> tuple[SamplerState, Trajectory | None]:
+        state = _unpaired(carry)
         x0 = denoiser(state.x, row.level)
         assert_shape("The denoiser's output", x0, state.x.shape, "its input")
         state = advance(row, state, x0 := keep(x0))
@@ -148,7 +148,7 @@ def _run(
         seen = Trajectory(state.x.astype(dtype), x0.astype(dtype)) if trajectory else None
         return _paired(state), seen
 
-    carry, steps = jax.lax.scan(step, _paired(state), plan.table(state.x.dtype))
+    carry, steps = jax.lax.scan(step, _paired(state), plan.rows(state.x.dtype))
     result = keep(_unpaired(carry).x, final=True).astype(dtype)
     return (result, steps) if trajectory else result
 

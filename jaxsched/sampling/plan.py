@@ -130,20 +130,13 @@ class Plan(Node):
         """Read a plan that :meth:`save` wrote. A damaged file raises ``ValueError``."""
         return cls(**plan_file.read(path))
 
-    def table(self, dtype: jnp.dtype) -> Array:
-        """All the rows as one matrix, which a loop slices once a step. See :meth:`unpack`."""
-        noise = [] if self.noise is None else [self.noise]
-        columns = [*jax.tree.leaves(self.levels), self.store, self.weights, *noise]
-        return jnp.column_stack(columns).astype(dtype)
-
-    def unpack(self, row: Array) -> Row:
-        """Name the parts of one row of :meth:`table`."""
-        weights = row[5 : 5 + self.weights.shape[-1]]
-        level = NoiseLevel(row[0], row[1], row[2])
-        return Row(level, weights, row[3:5], row[-1] if self.stochastic else None)
+    def rows(self, dtype: jnp.dtype) -> Row:
+        """The columns that have one entry for each call, in a loop's dtype."""
+        columns = Row(self.levels, self.weights, self.store, self.noise)
+        return jax.tree.map(lambda column: jnp.asarray(column, dtype), columns)
 
     def _row(self, state: SamplerState) -> Row:
-        return self.unpack(self.table(state.x.dtype).at[state.index].get(mode="fill"))
+        return jax.tree.map(lambda x: x.at[state.index].get(mode="fill"), self.rows(state.x.dtype))
 
 
 def origin(noise: ArrayLike | None, image: ArrayLike | None, start: ArrayLike | None) -> Array:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxsched as js
-from tests.common import mixture, normal
+from tests.common import mixture, normal, numbers
 from tests.interop.cases import SD, SHARED, ZERO_SNR
 
 EULER = SD | {
@@ -27,7 +27,7 @@ def load(name, **options):
 
 
 def table(config, n=5):
-    return np.asarray(config.plan(n).table("float32"))
+    return numbers(config.plan(n))
 
 
 @pytest.mark.parametrize(

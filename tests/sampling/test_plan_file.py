@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxsched as js
-from tests.common import SCHEDULES, SOLVERS
+from tests.common import SCHEDULES, SOLVERS, numbers
 
 
 def make(name="sde2"):
@@ -30,7 +30,7 @@ def test_round_trip(name, dtype, tmp_path):
 
 def test_a_file_of_format_1_opens():
     stored = js.Plan.load(Path(__file__).with_name("plan_v1.npz"))
-    np.testing.assert_allclose(stored.table("float32"), make().table("float32"), atol=1e-6)
+    np.testing.assert_allclose(numbers(stored), numbers(make()), atol=1e-6)
 
 
 def test_damage_is_an_error_or_changes_nothing(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import jaxsched as js
-from tests.common import GRIDS, SCHEDULES, SOLVERS, mixture, normal
+from tests.common import GRIDS, SCHEDULES, SOLVERS, mixture, normal, numbers
 
 KEY = jax.random.key(0)
 LINE = {"means": [[-1.0], [1.5]], "stds": [0.4, 0.6], "weights": [0.4, 0.6]}
@@ -122,7 +122,7 @@ def test_fresh_noise_is_independent_of_noise_from_the_same_key():
 def test_plans_built_under_jit_match_and_have_finite_gradients(name, dtype):
     def table(end):
         schedule = js.rescale_zero_terminal_snr(js.discrete.linear(40, 0.01, end))
-        return SOLVERS[name](js.grids.trailing(schedule, 8)).table(dtype)
+        return numbers(SOLVERS[name](js.grids.trailing(schedule, 8)))
 
     traced, pull = jax.jit(lambda end: (table(end), jax.grad(lambda e: table(e).sum())(end)))(0.2)
     np.testing.assert_allclose(traced, table(0.2), rtol=1e-4, atol=1e-5)
