@@ -9,7 +9,8 @@ from jaxsched._arrays import Values, on_jax, xp
 LOG_ZERO = -1e4
 """Stands for log(0) where an infinity would give NaN. Its exponential is exactly 0."""
 
-_BLOCKS = sorted(range(16, 65), key=lambda size: abs(size - 32))
+# Longer blocks would lose digits in float32.
+_BLOCKS = sorted(range(16, 41), key=lambda size: abs(size - 32))
 
 
 def sqrt(x: Values) -> Values:
@@ -78,7 +79,9 @@ def _sums(x: jax.Array, *, after: bool, own: bool) -> jax.Array:
     """Running sums as products with a triangular matrix, several times faster than XLA's own."""
     *batch, count = x.shape
     # A block that divides the length saves a padded copy.
-    block = count if count <= 64 else next((b for b in _BLOCKS if count % b == 0), _BLOCKS[0])
+    block = (
+        count if count <= max(_BLOCKS) else next((b for b in _BLOCKS if count % b == 0), _BLOCKS[0])
+    )
     x = jnp.pad(x, [(0, 0)] * len(batch) + [(0, -count % block)]).reshape(*batch, -1, block)
     ones = np.tri(block, k=0 if own else -1, dtype=x.dtype)
     sums = jnp.matmul(x.reshape(-1, block), ones if after else ones.T, precision="highest")

@@ -157,5 +157,5 @@ def tabulate(betas: Values, kept: Values | None = None) -> ScheduleState:
         alpha = xp.exp(total / 2)
         # XLA flushes to 0 what rounding puts just under 2**-126, the least normal number.
         edge = 2.0**-63
-        alpha_bars = xp.where((alpha < edge) & (alpha > 0.99999 * edge), edge, alpha) ** 2
+        alpha_bars = xp.where((alpha < edge) & (alpha > 0.99995 * edge), edge, alpha) ** 2
     return ScheduleState(betas, alpha_bars, alpha, xp.sqrt(-xp.expm1(total)))

@@ -102,7 +102,7 @@ def test_ddpm_variances(dtype):
         js.grids.trailing(table, 10),
         map(np.asarray, (table.betas, table.alpha_bars)),
     )
-    small = betas * (1 - np.append(1, bars[:-1])) / (1 - bars)
+    small = betas * (1 - np.r_[1, bars[:-1]]) / (1 - bars)
     np.testing.assert_allclose(js.solvers.ddpm(grid).noise[::-1] ** 2, small, rtol=1e-5)
     np.testing.assert_allclose(
         js.solvers.ddpm(grid, "large").noise[::-1] ** 2, [0, *betas[1:]], rtol=1e-5

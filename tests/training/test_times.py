@@ -26,8 +26,8 @@ def test_distributions(dtype):
     logits = special.logit(js.times.logit_normal(KEY, flow, 5000, 0.5, 2.0))
     logs = np.log(edm.at(js.times.log_normal_sigma(KEY, edm, 5000)).sigma)
     assert stats.kstest(js.times.uniform(KEY, flow, 5000), "uniform").pvalue > 0.01
-    assert stats.kstest(logits, "norm", (0.5, 2.0)).pvalue > 0.01
-    assert stats.kstest(logs, "norm", (-1.2, 1.2)).pvalue > 0.01
+    assert stats.kstest(logits, stats.norm(0.5, 2.0).cdf).pvalue > 0.01
+    assert stats.kstest(logs, stats.norm(-1.2, 1.2).cdf).pvalue > 0.01
 
 
 @pytest.mark.parametrize("build", [js.continuous.cosine, js.continuous.flow, js.discrete.linear])
