@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from jaxsched._arrays import Values, on_jax, table_dtype, xp
+from jaxsched._arrays import Values, on_jax, table_dtype, to_host, xp
 
 
 class ShapeError(ValueError, AssertionError):
@@ -36,6 +36,7 @@ def floats(name: str, value: Any) -> Values:
         raise ValueError(f"{name} is not an array of numbers: {error}") from None
     if array.dtype.kind not in "fiu" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise ValueError(f"{name} is {value!r:.60}, but it must hold real numbers.")
+    array = to_host(array) if on_jax(array) else array
     return array.astype(table_dtype() if on_jax(array) else np.float64, copy=False)
 
 

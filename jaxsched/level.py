@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxsched import _numerics as num
-from jaxsched._arrays import Values, portable, xp
+from jaxsched._arrays import Values, on_jax, portable, xp
 from jaxsched._checks import assert_shape
 from jaxsched._pytree import Node
 
@@ -49,11 +49,16 @@ class NoiseLevel(Node):
         """The natural logarithm of the SNR. It is infinite where alpha or sigma is 0."""
         return 2 * (num.log(self.alpha) - num.log(self.sigma))
 
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A single noise level has no length.")
+        return self.shape[0]
+
     @portable
     def __getitem__(self, index: Any) -> "NoiseLevel":
-        traced = any(isinstance(part, Array) for part in jax.tree.leaves(index))
-        if traced:
+        if on_jax(index):
             return jax.tree.map(lambda x: jnp.asarray(x).at[index].get(mode="fill"), self)
+        np.broadcast_to(0, self.shape)[index]  # Raises where JAX would clamp.
         return jax.tree.map(lambda x: x[index], self)
 
 

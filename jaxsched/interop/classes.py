@@ -83,7 +83,7 @@ def _unipc(o: SimpleNamespace, grid: NoiseLevel, n: int) -> Plan:
         raise _lacking("predict_x0", False)
     if o.solver_p is not None:
         raise _lacking("solver_p", o.solver_p)
-    order, skipped = _order(o, 4), n + 1 - grid.shape[0]
+    order, skipped = _order(o, 4), n + 1 - len(grid)
     return solvers.unipc(
         grid,
         order,

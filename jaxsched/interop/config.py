@@ -134,7 +134,7 @@ class DiffusersConfig:
                 steps = self._other_grid(schedule, num_steps, grid, mu)
             else:
                 raise ValueError("sigmas and grid both set the levels. Pass only one.")
-            n = steps.shape[0] - 1
+            n = len(steps) - 1
             if num_steps is not None and num_steps != n:
                 raise ValueError(f"num_steps is {num_steps}, but the given levels make {n} steps.")
             steps = grids.tail(steps, strength)
@@ -160,9 +160,10 @@ class DiffusersConfig:
 
     def _class(self) -> Class:
         if _short(self.class_name) not in CLASSES:
+            cause = f"jaxsched does not implement {self.class_name!r:.80}"
             raise ValueError(
-                f"jaxsched does not implement {self.class_name}. To sample with another class, "
-                f"pass scheduler= one of {', '.join(CLASSES)}."
+                f"{cause if self.class_name else 'it has no _class_name'}. To sample it as a "
+                f"class that jaxsched has, pass scheduler= one of {', '.join(CLASSES)}."
             )
         return CLASSES[_short(self.class_name)]
 
@@ -244,7 +245,7 @@ def _class_name(entries: dict[str, Any], scheduler: str | None) -> str:
         )
     if scheduler is not None:
         choice("scheduler", _short(scheduler), CLASSES)
-    return scheduler or name or "a scheduler with no _class_name"
+    return scheduler or name
 
 
 def _short(class_name: str) -> str:

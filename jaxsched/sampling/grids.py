@@ -151,7 +151,7 @@ def tail(grid: NoiseLevel, strength: float) -> NoiseLevel:
         raise TypeError("strength is traced, but it sets the number of steps. Keep it static.")
     share = floats("strength", strength)
     checked("strength", share, (share > 0) & (share <= 1), "it must lie in (0, 1].")
-    return grid[-1 - max(1, int((grid.shape[0] - 1) * share)) :]
+    return grid[-1 - max(1, int((len(grid) - 1) * share)) :]
 
 
 def table_times(spacing: str, total: int, n: int) -> np.ndarray:

@@ -30,7 +30,7 @@ class Steps:
     def __init__(self, grid: NoiseLevel) -> None:
         self.grid = checked_grid(grid)
         self.here, self.there = self.grid[:-1], self.grid[1:]
-        self.count = self.here.shape[0]
+        self.count = len(self.here)
         self.r = retention(self.here, self.there)
         self.smooth = (self.r > 0) & (self.r < 1 - 1e-6)
         self.h = xp.where(self.smooth, -num.log(self.r, 0.0), 1.0)

@@ -146,8 +146,8 @@ def _stock(schedule: Schedule, count: int) -> dict[str, Plan]:
 
 def _fit(probe: Probe, reference: Reference, count: int) -> Rollout:
     keep = count <= _MAX_REFINED
-    # Refining gains more from the calls, where it has room to work.
-    tries = min(probe.left // count, max(2, 28 // count) if keep else len(_CHOICES))
+    # A short plan is cheap to try, and depends most on its levels.
+    tries = min(probe.left // count, max(2, 28 // count))
     choices = (
         tuple(reference.choose(count, s * reference.scale, skip)) for s, skip in _CHOICES[:tries]
     )
