@@ -161,6 +161,14 @@ class Diffusion(Node):
         return (p2 * q - q2 * p) * inverse, (q2 * level.alpha - p2 * level.sigma) * inverse
 
 
+def check_diffusion(diffusion: object) -> None:
+    """Raise unless ``diffusion`` is one."""
+    if not isinstance(diffusion, Diffusion):
+        raise TypeError(
+            f"Expected a Diffusion, but got {type(diffusion).__name__}. See js.Diffusion.create."
+        )
+
+
 def coefficients(prediction: str, level: NoiseLevel, sigma_data: Values = 1.0) -> Values:
     """p and q such that the prediction is ``p x0 + q noise``."""
     choice("prediction", prediction, get_args(Prediction))
@@ -187,6 +195,7 @@ def coefficients(prediction: str, level: NoiseLevel, sigma_data: Values = 1.0) -
 def _checked(
     schedule: Schedule, prediction: str, time: Time, sigma_data: ArrayLike, time_scale: ArrayLike
 ) -> tuple[Array, Array]:
+    scale = positive("time_scale", time_scale)
     if prediction in ("epsilon", "score") or time == "log_sigma":
         alpha = schedule.at(schedule.last_time).alpha
         if not on_jax(alpha) and alpha == 0:
@@ -197,4 +206,5 @@ def _checked(
                 else f'prediction="{prediction}" says nothing about x0 where alpha is 0, and this '
                 'schedule ends there (zero terminal SNR). Use v prediction: prediction="v".'
             )
-    return positive("sigma_data", sigma_data), positive("time_scale", time_scale)
+        scale = xp.where(alpha == 0, jnp.nan, scale)
+    return positive("sigma_data", sigma_data), scale

@@ -72,6 +72,8 @@ def beside(x: Values, values: Values, name: str = "level") -> Array:
     values = jnp.asarray(values, work_dtype(x))
     if values.size == 1 and values.ndim <= x.ndim:
         return values.reshape(())
+    while values.shape[-1:] == (1,):
+        values = values[..., 0]
     assert_shape(name, values, x.shape[: values.ndim], "the leading axes of the data")
     return values.reshape(values.shape + (1,) * (x.ndim - values.ndim))
 

@@ -54,6 +54,8 @@ def test_noise_prediction_at_zero_snr_is_refused(name, prediction):
         js.Diffusion.create(SCHEDULES[name](), prediction)
     with pytest.raises(ValueError, match="v prediction"):
         jax.jit(lambda: js.Diffusion.create(SCHEDULES[name](), prediction))()
+    traced = jax.jit(lambda schedule: js.Diffusion.create(schedule, prediction))(SCHEDULES[name]())
+    assert np.isnan(js.noisy_batch(jax.random.key(0), traced, jnp.ones((2, 2))).t).all()
 
 
 def test_scaled_input_is_normalised_by_default():

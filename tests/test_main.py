@@ -145,7 +145,7 @@ def test_clipping_counts_as_a_cure(run, clip):
 @pytest.mark.parametrize(
     ("name", "options", "snr", "words"),
     [
-        ("New", {}, "0.004682", "does not implement NewScheduler"),
+        ("New", {}, "0.004682", "does not implement 'NewScheduler'"),
         ("DDIM", {"rescale_betas_zero_snr": True}, "0", "Use v prediction"),
         ("DDIM", {"timestep_spacing": "odd"}, "0.004682", "The sampler is not diagnosed"),
     ],

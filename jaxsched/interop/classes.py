@@ -38,7 +38,7 @@ def _lacking(option: str, value: Any) -> ValueError:
 
 def _ddpm(o: SimpleNamespace, grid: NoiseLevel, n: int) -> Plan:
     kinds = {"fixed_small": "small", "fixed_large": "large"}
-    kind: Any = kinds.get(o.variance_type.removesuffix("_log"))
+    kind: Any = kinds.get(str(o.variance_type).removesuffix("_log"))
     if kind is None:
         raise _lacking("variance_type", o.variance_type)
     return solvers.ddpm(grid, kind, final_noise=bool(grid.t[-2] > 0))

@@ -19,7 +19,7 @@ from jaxsched.sampling.denoiser import Denoiser, denoiser
 from jaxsched.sampling.plan import Plan
 from jaxsched.schedules import continuous
 from jaxsched.schedules.base import Schedule
-from jaxsched.schedules.state import ScheduleState, table_size
+from jaxsched.schedules.state import MAX_STEPS, ScheduleState
 
 _TABLE_PREDICTIONS = {
     "epsilon": "epsilon",
@@ -42,11 +42,13 @@ class DiffusersConfig:
         source: Where it came from, for messages.
         class_name: The scheduler class.
         options: The options that this class reads, with its defaults filled in.
+        entries: All that the source holds, with any overrides.
     """
 
     source: str
     class_name: str
     options: dict[str, Any]
+    entries: dict[str, Any]
 
     def __repr__(self) -> str:
         return f"DiffusersConfig({self.class_name}, from {self.source!r})"
@@ -77,7 +79,12 @@ class DiffusersConfig:
                 whole = levels.WholeTimesteps(o.num_train_timesteps)
                 return Diffusion.create(schedule, _prediction(o, _FLOW_PREDICTIONS), time=whole)
             prediction = _prediction(o, _TABLE_PREDICTIONS)
-            logs = prediction == "v" and self.options.get("timestep_type") == "continuous"
+            logs = schedules.tells_log_sigma(o)
+            if logs and o.rescale_betas_zero_snr:
+                raise ValueError(
+                    'timestep_type "continuous" tells the network log sigma, which '
+                    "rescale_betas_zero_snr makes infinite. Turn one of them off."
+                )
             return Diffusion.create(schedule, prediction, time="log_sigma" if logs else "t")
 
     def denoiser(self, network: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Denoiser:
@@ -149,8 +156,9 @@ class DiffusersConfig:
     def mu(self, image_seq_len: int) -> float:
         """The dynamic shift that the Flux and Qwen pipelines use for so many latent tokens."""
         o = self._options
-        if "base_shift" not in self.options:
-            raise ValueError(f"{self.source}: {self.class_name} has no base_shift to get mu from.")
+        for key in ("base_shift", "max_shift", "base_image_seq_len", "max_image_seq_len"):
+            if self.options.get(key) is None:
+                raise ValueError(f"{self.source} has no {key}, so it does not tell mu.")
         slope = (o.max_shift - o.base_shift) / (o.max_image_seq_len - o.base_image_seq_len)
         return o.base_shift + slope * (image_seq_len - o.base_image_seq_len)
 
@@ -195,13 +203,13 @@ class DiffusersConfig:
 
 
 def from_diffusers(
-    source: reading.Source, *, scheduler: str | None = None, **overrides: Any
+    source: reading.Source | DiffusersConfig, *, scheduler: str | None = None, **overrides: Any
 ) -> DiffusersConfig:
     """Read a diffusers scheduler config. Neither diffusers nor torch is needed.
 
     Args:
         source: A dict, a scheduler_config.json, or a folder that holds one, directly or under
-            ``scheduler/``.
+            ``scheduler/``. Or a config that was read before.
         scheduler: Read it as this class, as ``OtherScheduler.from_config`` does.
         **overrides: Options to change.
 
@@ -210,7 +218,8 @@ def from_diffusers(
         >>> config.plan(4).levels.t.tolist()
         [751.0, 501.0, 251.0, 1.0]
     """
-    origin, entries = reading.read(source)
+    known = isinstance(source, DiffusersConfig)
+    origin, entries = (source.source, source.entries) if known else reading.read(source)
     with _blame(origin):
         name = _class_name(entries, scheduler)
         unset = entries.get("_use_default_values") or []
@@ -218,20 +227,21 @@ def from_diffusers(
             raise ValueError(f"_use_default_values is {unset!r:.60}, but it must be a list.")
         if _short(name) in CLASSES:
             defaults = CLASSES[_short(name)].defaults
+            unset = [*unset, "_use_default_values"]
             entries = {key: value for key, value in entries.items() if key not in unset}
         else:
             spelled = {"beta_start", "beta_end", "beta_schedule"} <= entries.keys()
             defaults = UNKNOWN_CLASS if spelled or entries.get("trained_betas") else {}
         for key in overrides:
             choice(f"An override for {name}", key, sorted(defaults))
-        entries |= overrides
+        entries = entries | overrides | {"_class_name": name}
         options = {
             key: reading.typed(key, entries[key], default) if key in entries else default
             for key, default in defaults.items()
         }
         if "num_train_timesteps" in options:
-            table_size(options["num_train_timesteps"], "num_train_timesteps")
-    return DiffusersConfig(origin, name, options)
+            size("num_train_timesteps", options["num_train_timesteps"], 1, MAX_STEPS)
+    return DiffusersConfig(origin, name, options, entries)
 
 
 def _class_name(entries: dict[str, Any], scheduler: str | None) -> str:

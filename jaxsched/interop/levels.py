@@ -13,7 +13,7 @@ from scipy.special import betaincinv
 
 from jaxsched._arrays import Values, xp
 from jaxsched._checks import checked, choice, positive, scalar, size
-from jaxsched.interop.schedules import discrete_table
+from jaxsched.interop.schedules import discrete_table, leaves_its_betas
 from jaxsched.level import NoiseLevel
 from jaxsched.sampling import grids
 from jaxsched.schedules.base import Schedule
@@ -51,7 +51,8 @@ def consistency(r: Request) -> NoiseLevel:
 
 def euler(r: Request) -> NoiseLevel:
     """Euler, its ancestral form, Heun and LMS. Their last level is not scaled to unit variance."""
-    o, table = r.options, _Table(r.schedule)
+    o = r.options
+    table = _Table(discrete_table(o) if leaves_its_betas(o) else r.schedule)
     end = table.ratios[0] if _ends_on_sigma_min(o) else 0.0
     if r.sigmas is not None:
         ratios, end = r.sigmas[:-1], r.sigmas[-1]
@@ -68,6 +69,8 @@ def euler(r: Request) -> NoiseLevel:
             times = table.times(ratios)
         elif interpolation == "log_linear":
             ratios, end = ratios[:-1], ratios[-1]
+    if leaves_its_betas(o):
+        times = r.schedule.nearest_time(-2 * np.log(ratios))
     last = _level(0.0 if end else -1.0, 1.0, end)
     return grids.ending(table.levels(times, ratios), last)
 
@@ -95,6 +98,8 @@ def flow_match(r: Request) -> NoiseLevel:
         sigmas = np.linspace(1, lowest if o.use_dynamic_shifting else _shift(lowest, o.shift), r.n)
     sigmas = _stretched(o, _shift(_flow_sigmas(sigmas), flow_shift(o, r.mu)))
     if respacing(o):
+        if o.sigma_max is not None:
+            checked("sigma_max", o.sigma_max, o.sigma_max <= 1, "a flow's sigma is at most 1.")
         sigmas = _respaced(o, len(sigmas), sigmas[-1], sigmas[0])
     return grids.from_sigmas(r.schedule, sigmas)
 

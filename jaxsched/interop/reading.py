@@ -17,6 +17,8 @@ _NAME = "scheduler_config.json"
 
 # Options whose default, None, does not tell their type.
 _OPTIONAL = {"sigma_min": 0.0, "sigma_max": 0.0, "shift_terminal": 0.0, "trained_betas": ()}
+# Options that many configs never use, so that null is harmless until they do.
+_NULLABLE = ("base_shift", "max_shift", "base_image_seq_len", "max_image_seq_len", "variance_type")
 
 
 def _is_number(value: Any) -> bool:
@@ -64,7 +66,9 @@ def read(source: Source) -> tuple[str, dict[str, Any]]:
 def typed(key: str, value: Any, default: Any) -> Any:
     """``value``, if it has the type of the option's default."""
     like = _OPTIONAL.get(key, default)
-    if like is None or (value is None and (default is None or isinstance(like, bool))):
+    if like is None or (
+        value is None and (default is None or isinstance(like, bool) or key in _NULLABLE)
+    ):
         return value
     given: Any = np.asarray(value).tolist() if hasattr(value, "__array__") else value
     wanted, fits = _TYPES[type(like)]

@@ -24,6 +24,16 @@ def is_flow(o: SimpleNamespace) -> bool:
     return hasattr(o, "shift") or bool(getattr(o, "use_flow_sigmas", False))
 
 
+def tells_log_sigma(o: SimpleNamespace) -> bool:
+    """Whether a table's network takes ``log(sigma) / 4`` as its time, as SVD's does."""
+    return getattr(o, "timestep_type", None) == "continuous" and o.prediction_type == "v_prediction"
+
+
+def leaves_its_betas(o: SimpleNamespace) -> bool:
+    """Whether such a network has sigma limits of its own, which make its betas a leftover."""
+    return tells_log_sigma(o) and None not in (o.sigma_min, o.sigma_max)
+
+
 def schedule(o: SimpleNamespace) -> Schedule:
     """The schedule. Under dynamic shifting it is the flow before any shift."""
     if is_flow(o):
@@ -31,6 +41,10 @@ def schedule(o: SimpleNamespace) -> Schedule:
         return continuous.flow(1.0 if getattr(o, "use_dynamic_shifting", False) else shift)
     if hasattr(o, "sigma_data"):
         return continuous.edm(o.sigma_min, o.sigma_max, o.rho)
+    if leaves_its_betas(o):
+        ramp = np.linspace(0, 1, table_size(o.num_train_timesteps, "num_train_timesteps"))
+        sigmas = continuous.edm(o.sigma_min, o.sigma_max).at(ramp).sigma
+        return discrete.from_betas(np.diff(sigmas**2, prepend=0) / (1 + sigmas**2))
     return discrete_table(o)
 
 

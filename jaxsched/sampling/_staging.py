@@ -15,6 +15,7 @@ from jax.core import Tracer, eval_jaxpr
 from jax.extend.core import Literal
 
 from jaxsched._pytree import Node
+from jaxsched.sampling._modules import call_in_loop
 
 # Derivative rules are new objects in every trace. They matter only to a caller that is traced.
 _RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
@@ -73,7 +74,7 @@ class Staged(Node):
 def stage(function: Any, *args: Any, beside: Any = ()) -> Staged:
     """Trace ``function``, which returns one array. ``beside`` is what else the loop will take."""
     pinned = pin(function)
-    traced = jax.make_jaxpr(lambda f, *a: unpin(f)(*a))(pinned, *args)
+    traced = jax.make_jaxpr(lambda f, *a: call_in_loop(unpin(f), *a))(pinned, *args)
     if len(traced.out_avals) != 1:
         raise TypeError(
             f"The denoiser returned {len(traced.out_avals)} arrays, but must return one."
@@ -89,7 +90,7 @@ def stage(function: Any, *args: Any, beside: Any = ()) -> Staged:
 def _traceable(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind not in "OSU"
-    return isinstance(leaf, jax.Array | float | int | complex) and not isinstance(leaf, bool)
+    return isinstance(leaf, jax.Array | float | complex)  # A Python int may be a size.
 
 
 def _is_static(node: Any) -> bool:

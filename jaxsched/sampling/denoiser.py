@@ -14,8 +14,9 @@ from jaxsched._arrays import portable, xp
 from jaxsched._checks import assert_shape, below, checked, data, floats, positive, within
 from jaxsched._pytree import Node
 from jaxsched._sharding import per_example
-from jaxsched.diffusion import Diffusion
+from jaxsched.diffusion import Diffusion, check_diffusion
 from jaxsched.level import NoiseLevel, work_dtype
+from jaxsched.sampling._modules import as_pytree, holds_only_variables
 from jaxsched.sampling._staging import pin, statics, unpin
 from jaxsched.sampling.guidance import Guidance, checked_phi
 
@@ -31,13 +32,14 @@ class Denoiser(Node):
     limit: Array | None = None
     quantile: Array | None = None
     drops_variance: bool = struct.field(pytree_node=False, default=False)
+    input_dtype: Any = struct.field(pytree_node=False, default=None)
 
     def __call__(self, x: ArrayLike, level: NoiseLevel) -> Array:
         """Estimate x0, at one level or at one for each example. The result is shaped like x."""
         x_t = data("x", x)
         if x_t.ndim == 0:
             raise ValueError("x is a scalar, but it needs a first axis of examples. Pass x[None].")
-        inputs = self.diffusion.network_input(x_t, level)
+        inputs = self.diffusion.network_input(x_t, level).astype(self.input_dtype or x_t.dtype)
         t = per_example(x_t, self.diffusion.network_time(level).astype(work_dtype(x_t)), "level")
         if self.guidance is None:
             output = self._output(inputs, t)
@@ -68,8 +70,13 @@ class Denoiser(Node):
                 them the conditional output is used (Kynkäänniemi et al. 2024, arXiv 2404.07724).
             keyword: Pass the conditioning under this name instead.
         """
+        if jax.tree.structure(conditional) != jax.tree.structure(unconditional):
+            raise ValueError(
+                "unconditional must have the structure of conditional, with an array or a number "
+                "for each array. Pass what the network was trained with for no conditioning."
+            )
         phi = None if rescale is None else checked_phi(rescale)
-        factor, times = _checked_guidance(scale, interval)
+        factor, times = _checked_guidance(scale, interval, self.diffusion.schedule.last_time)
         return self.replace(
             guidance=Guidance(factor, conditional, unconditional, phi, times, keyword)
         )
@@ -96,7 +103,8 @@ class Denoiser(Node):
         return (
             isinstance(self.network, nnx.Module)
             and not any(map(callable, held))
-            and all(isinstance(x, bool | str) for x in statics((self.args, self.kwargs)))
+            and all(isinstance(x, int | str) for x in statics((self.args, self.kwargs)))
+            and holds_only_variables(self.network)
         )
 
     def _output(self, x: Array, t: Array, *more: Any, **named: Any) -> Array:
@@ -128,8 +136,8 @@ def denoiser(
 ) -> Denoiser:
     """Wrap a network, called as ``network(x, t, *args, **kwargs)`` with t of shape (batch,).
 
-    The result is a pytree whose leaves are an NNX module's weights and the arrays and numbers in
-    the arguments, so new values cause no recompile. Flags and strings are static.
+    The result is a pytree whose leaves are an NNX module's weights and the arrays and floats in
+    the arguments, so new values cause no recompile. Python ints, flags and strings are static.
 
     Example:
         >>> diffusion = js.Diffusion.create(js.continuous.flow(), prediction="flow")
@@ -137,23 +145,20 @@ def denoiser(
         >>> denoise(jnp.ones((1, 2)), diffusion.schedule.at(0.5)).tolist()
         [[0.75, 0.75]]
     """
-    if not isinstance(diffusion, Diffusion):
-        raise TypeError(
-            f"Expected a Diffusion, but got {type(diffusion).__name__}. See js.Diffusion.create."
-        )
-    if not callable(network):
-        raise TypeError(f"The network must be callable, but it is a {type(network).__name__}.")
+    check_diffusion(diffusion)
     named = {name: pin(value) for name, value in kwargs.items()}
-    return Denoiser(diffusion, pin(network), tuple(map(pin, args)), named)
+    return Denoiser(diffusion, pin(as_pytree(network)), tuple(map(pin, args)), named)
 
 
 @portable
-def _checked_guidance(scale: Any, interval: Any) -> tuple[Array, Array | None]:
+def _checked_guidance(scale: Any, interval: Any, last: float) -> tuple[Array, Array | None]:
     scale = floats("scale", scale)
     scale = checked("scale", scale, xp.isfinite(scale), "it must be a finite number.")
     if interval is None:
         return scale, None
     times = floats("interval", interval)
     assert_shape("interval", times, (2,), "(low, high)")
+    rule = f"the interval is in the schedule's own time, which ends at {last:.0f}."
+    times = checked("interval", times, xp.append(times[0] <= last, True), rule)
     low = below("interval[0]", times[0], "interval[1]", times[1])
     return scale + 0 * xp.clip(low, 0, 1), times  # A traced, reversed interval gives NaN.

@@ -81,7 +81,7 @@ class Guidance(Node):
         conditioning = jax.tree.map(paired, self.conditional, self.unconditional)
         named = {self.keyword: conditioning} if self.keyword else {}
         both = network(pair(x, x), pair(t, t), *(() if named else (conditioning,)), **named)
-        both = both.reshape(len(x), 2, *x.shape[1:]).astype(work_dtype(x))
+        both = both.reshape(len(x), 2, *x.shape[1:]).astype(t.dtype)
         on, off = both[:, 0], both[:, 1]
         guided = off + beside(on, self.scale, "scale") * (on - off)
         if self.phi is not None:

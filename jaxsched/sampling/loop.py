@@ -6,13 +6,16 @@ from typing import Any, Literal, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsched._checks import assert_shape, data
+from jaxsched._arrays import portable, xp
+from jaxsched._checks import assert_shape, checked, data
 from jaxsched._progress import show_progress
 from jaxsched._sharding import broadcast_like
 from jaxsched.level import NoiseLevel, work_dtype
+from jaxsched.sampling._modules import call_in_loop
 from jaxsched.sampling._staging import stage
 from jaxsched.sampling.denoiser import Denoiser
 from jaxsched.sampling.plan import Plan, Row, SamplerState, advance, origin
@@ -97,7 +100,7 @@ def sample(  # pyright: ignore[reportInconsistentOverload]
         raise ValueError("Inpainting needs both known= and mask=.")
     given = origin(noise, image, start)
     inputs = (given, None) if start is None else (None, given)
-    rest = plan, *inputs, key, image, known, mask
+    rest = plan, *inputs, key, image, known, None if mask is None else _checked_mask(mask)
     return _run(compilable(denoiser, given, rest), *rest, trajectory=trajectory, progress=progress)
 
 
@@ -108,8 +111,11 @@ def invert(denoiser: Denoise, grid: NoiseLevel, x0: ArrayLike, *, progress: bool
 
 def compilable(denoiser: Denoise, like: Array, beside: Any = ()) -> Denoise:
     """The denoiser as an argument for jit, good for arrays like ``like`` and for one level."""
-    if isinstance(denoiser, Denoiser) and denoiser.self_contained:
-        return denoiser
+    if isinstance(denoiser, Denoiser):
+        # The network sees the data's dtype, as in training, though the loop works in a wider one.
+        denoiser = denoiser.replace(input_dtype=np.dtype(like.dtype).name)
+        if denoiser.self_contained:
+            return denoiser
     if not callable(denoiser):
         raise TypeError(f"The denoiser must be callable, but it is a {type(denoiser).__name__}.")
     dtype = work_dtype(like)
@@ -138,7 +144,7 @@ def _run(
 
     def step(carry: SamplerState, row: Row) -> tuple[SamplerState, Trajectory | None]:
         state = _unpaired(carry)
-        x0 = denoiser(state.x, row.level)
+        x0 = call_in_loop(denoiser, state.x, row.level)
         assert_shape("The denoiser's output", x0, state.x.shape, "its input")
         state = advance(row, state, x0 := keep(x0))
         if progress:
@@ -151,6 +157,13 @@ def _run(
     carry, steps = jax.lax.scan(step, _paired(state), plan.rows(state.x.dtype))
     result = keep(_unpaired(carry).x, final=True).astype(dtype)
     return (result, steps) if trajectory else result
+
+
+@portable
+def _checked_mask(mask: Any) -> Array:
+    shares = xp.asarray(mask).astype(np.float32)
+    ok = (shares >= 0) & (shares <= 1)
+    return checked("mask", shares, ok, "it must lie in [0, 1]. Divide an 8-bit mask by 255.")
 
 
 def _paired(state: SamplerState) -> SamplerState:

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxsched._checks import assert_rank, assert_shape, data
 from jaxsched._pytree import Node
 from jaxsched._sharding import broadcast_like, normal_like, per_example
-from jaxsched.diffusion import Diffusion
+from jaxsched.diffusion import Diffusion, check_diffusion
 from jaxsched.level import NoiseLevel, beside, combine, work_dtype
 from jaxsched.schedules.base import Schedule
 from jaxsched.training.times import uniform
@@ -77,6 +77,7 @@ def noisy_batch(
         >>> batch.inputs.shape, batch.t.shape
         ((8, 32, 32, 3), (8,))
     """
+    check_diffusion(diffusion)
     clean = data("x0", x0)
     if clean.ndim == 0:
         raise ValueError("x0 is a scalar, but it needs a first axis of examples. Pass x0[None].")

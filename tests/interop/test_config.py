@@ -200,3 +200,31 @@ def test_learned_variance_is_dropped(axis):
     np.testing.assert_allclose(
         *(js.sample(d, config.plan(4), noise) for d in (doubled, plain)), rtol=1e-5
     )
+
+
+def test_another_class_reads_the_keys_that_the_first_ignored():
+    pndm = load("PNDM", clip_sample=False, steps_offset=1)
+    assert js.from_diffusers(pndm, scheduler="DDIM").denoiser(lambda x, t: x).limit is None
+    assert js.from_diffusers(pndm, scheduler="DPMSolverMultistep").plan(4).levels.t[0] == 999
+
+
+def test_continuous_timesteps_span_their_own_limits():
+    limits = {"use_karras_sigmas": True, "sigma_min": 0.002, "sigma_max": 700.0}
+    config = js.from_diffusers(
+        EULER | limits, timestep_type="continuous", prediction_type="v_prediction"
+    )
+    plan, other = config.plan(9), config.plan(9, grid=js.grids.karras)
+    np.testing.assert_allclose(
+        config.schedule.snr[np.array([0, -1])] ** -0.5, [0.002, 700], rtol=1e-5
+    )
+    np.testing.assert_allclose(numbers(plan.levels), numbers(other.levels), rtol=1e-4, atol=1e-3)
+
+
+def test_unused_nulls_and_one_training_step():
+    config = js.from_diffusers(
+        FLUX | {"base_shift": None, "num_train_timesteps": 1, "invert_sigmas": True}
+    )
+    plan = config.plan(sigmas=[1.0, 0.25], mu=0.0)
+    np.testing.assert_allclose(config.diffusion.network_time(plan.levels), [0, 0.75], atol=1e-6)
+    with pytest.raises(ValueError, match="no base_shift"):
+        config.mu(256)

@@ -122,3 +122,50 @@ def test_equal_programs_with_other_derivatives_are_kept_apart():
         ).item()
 
     assert [slope(2.0), slope(3.0)] == [2, 3]
+
+
+class Holder(nnx.Module):
+    def __init__(self, inner, hide):
+        self.inner, self.hidden = inner, hide(inner)
+
+    def __call__(self, x, t):
+        return self.hidden(x, t)
+
+
+@pytest.mark.parametrize("hide", [lambda m: m.method, lambda m: lambda x, t: m(x, t)])
+def test_weights_behind_a_static_attribute_are_seen(hide):
+    inner = Model(1.0)
+    denoiser = wrap(Holder(inner, hide))
+    first = sample(denoiser).mean()
+    inner.weight[...] *= 2
+    assert (first, sample(denoiser).mean()) == (1, 2)
+
+
+def test_ordinary_modules_are_not_traced_again():
+    unet = js.reference.UNet(widths=(8, 8), blocks=1, groups=4, rngs=nnx.Rngs(0))
+    assert wrap(unet).self_contained
+
+
+class Layers(nnx.Module):
+    def __init__(self, rngs):
+        self.linear, self.dropout = nnx.Linear(3, 3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x, t, width=3):
+        return self.dropout(nnx.remat(lambda f, x: f(x))(self.linear, x.reshape(-1, width)))
+
+
+@pytest.mark.parametrize("method", [False, True])
+def test_nnx_transforms_sizes_and_training_mode(method):
+    model = Layers(nnx.Rngs(0))
+    denoiser = wrap(model.__call__ if method else model, width=3)
+    with pytest.raises(ValueError, match=r"Dropout.*model\.eval\(\)"):
+        sample(denoiser)
+    model.eval()
+    np.testing.assert_allclose(
+        sample(denoiser), sample(wrap(lambda x, t: model.linear(x))), rtol=1e-5
+    )
+
+
+def test_linens_apply_is_refused():
+    with pytest.raises(TypeError, match=r"model\.bind"):
+        wrap(Linen().apply, params(1.0))

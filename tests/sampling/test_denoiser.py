@@ -71,6 +71,8 @@ def test_bad_input():
         (lambda: denoiser.guided(np.nan, x, x), "scale is nan"),
         (lambda: denoiser.guided(2.0, x, x, rescale=2.0), "phi is 2"),
         (lambda: denoiser.guided(2.0, x, x, interval=(0.9, 0.1)), r"interval\[0\] is 0.9"),
+        (lambda: denoiser.guided(2.0, x, x, interval=(100, 900)), "own time, which ends at 1"),
+        (lambda: denoiser.guided(2.0, x, None), "structure of conditional"),
         (lambda: denoiser.clipped(0.0), "limit is 0"),
         (lambda: denoiser.thresholded(99.5), "quantile is 99.5"),
     ]:

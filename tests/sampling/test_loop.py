@@ -19,7 +19,7 @@ def plan_of(name="dpmpp2", schedule="zero_snr", n=12):
 @pytest.mark.parametrize("kind", ["bfloat16", "float32"])
 def test_a_bfloat16_network_returns_the_dtype_of_the_noise(kind, dtype):
     def network(x, t):
-        assert (x.dtype, t.dtype, t.shape) == ("float32", "float32", (4,))
+        assert (x.dtype, t.dtype, t.shape) == (kind, "float32", (4,))
         return (0.3 * x).astype("bfloat16")
 
     denoiser = js.denoiser(js.Diffusion.create(SCHEDULES["zero_snr"]()), network)
@@ -149,6 +149,7 @@ def test_bad_input():
         (lambda: js.sample(denoise, plan_of(), noise, start=noise), "Pass noise"),
         (lambda: js.sample(denoise, plan_of(), noise, image=noise[:1]), "image has shape"),
         (lambda: js.sample(denoise, plan_of(), noise, mask=noise), "both known= and mask="),
+        (lambda: js.sample(denoise, plan_of(), noise, known=noise, mask=255), "mask is 255"),
         (lambda: js.sample(denoise, plan_of(), noise.astype(int)), "floating"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -54,6 +54,7 @@ def test_loss_weights_and_masks():
     output = jnp.array([[1.0, 2.0], [3.0, 4.0]])
     assert js.loss(output, batch) == 7.5
     assert js.loss(output, batch, jnp.array([2.0, 0.0])) == 2.5
+    assert js.loss(output, batch, jnp.array([[2.0], [0.0]])) == 2.5
     assert js.loss(output, batch, mask=jnp.array([False, True])) == 12.5
     assert js.loss(output, batch, mask=jnp.zeros((2, 2))) == 0
     holed, mask = output.at[:, 1].set(jnp.nan), jnp.array([[1, 0]])

@@ -12,6 +12,7 @@ from jax.experimental import multihost_utils
 from jaxsched._checks import assert_shape
 from jaxsched._progress import show_progress
 from jaxsched.level import NoiseLevel, work_dtype
+from jaxsched.sampling._modules import call_in_loop
 from jaxsched.sampling.loop import Denoise, compilable
 from jaxsched.sampling.plan import Plan
 
@@ -32,7 +33,7 @@ class Probe:
     def __init__(self, denoiser: Denoise, noise: Array, budget: int, progress: bool) -> None:
         self.noise = noise.astype(work_dtype(noise))
         self.calls, self.budget = 0, budget
-        self._denoiser, self._progress = compilable(denoiser, self.noise), progress
+        self._denoiser, self._progress = compilable(denoiser, noise), progress
         self._held_out = np.arange(len(noise)) % 4 == 1
         width = math.prod(noise.shape[1:])
         count = min(width, max(1, _SKETCH_SIZE // len(noise)))
@@ -79,7 +80,7 @@ class Probe:
 
 @jax.jit
 def _estimate(denoiser: Denoise, x: Array, level: NoiseLevel) -> Array:
-    result = denoiser(x, jax.tree.map(lambda value: value.astype(x.dtype), level))
+    result = call_in_loop(denoiser, x, jax.tree.map(lambda value: value.astype(x.dtype), level))
     assert_shape("The denoiser's output", result, x.shape, "its input")
     return result.astype(x.dtype)
 
