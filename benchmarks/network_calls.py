@@ -149,7 +149,7 @@ def draw(rows, path):
         axes.imshow(np.clip(np.hstack(images[:10]) / 2 + 0.5, 0, 1), interpolation="nearest")
         axes.set(xticks=[], yticks=[])
         axes.set_ylabel(label, rotation=0, ha="right", va="center")
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=110, bbox_inches="tight")
 
 
 def main():

@@ -18,7 +18,7 @@ class GaussianMixture(Node):
     """A mixture of Gaussians with diagonal covariance. Build one with :meth:`create`.
 
     Attributes:
-        means: Shape (components, *event).
+        means: One example for each component, along the first axis.
         stds: The same shape.
         weights: Shape (components,), with sum 1.
     """
