@@ -105,7 +105,7 @@ import resource, jax, jax.numpy as jnp, jaxsched as js
 jax.config.update("jax_platforms", "cpu")
 noise = jax.random.normal(jax.random.key(0), (16, 16, 128, 128)).block_until_ready()
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-js.tune(lambda x, l: jnp.tanh(l.alpha * x / (l.sigma + 0.3)), js.continuous.flow(), 24, noise)
+js.tune(lambda x, l: jnp.tanh(l.alpha * x / (l.sigma + 0.3)), js.continuous.flow(), 16, noise)
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 """
 

@@ -22,7 +22,7 @@ MAX_CALLS = 100
 """The longest plan that can be fitted."""
 
 # Refining holds the estimates of two runs, which a longer plan has too many of.
-_MAX_REFINED = 24
+_MAX_REFINED = 16
 # The choices of levels to try: a scale of the data, relative to the reference's, and a skip.
 _CHOICES = ((1.0, 0.0), (3.0, 0.0), (1.0, 0.3), (1.0, 0.5), (3.0, 0.4), (0.4, 0.0))
 
