@@ -1,5 +1,6 @@
 """The table of a discrete schedule."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -155,7 +156,10 @@ def tabulate(betas: Values, kept: Values | None = None) -> ScheduleState:
     else:
         # A float32 product drifts, since each 1 - beta has lost most of beta's digits.
         alpha = xp.exp(total / 2)
-        # XLA flushes to 0 what rounding puts just under 2**-126, the least normal number.
-        edge = 2.0**-63
-        alpha_bars = xp.where((alpha < edge) & (alpha > 0.99995 * edge), edge, alpha) ** 2
+        alpha_bars, alpha = _unflushed(alpha**2, total), _unflushed(alpha, total / 2)
     return ScheduleState(betas, alpha_bars, alpha, xp.sqrt(-xp.expm1(total)))
+
+
+def _unflushed(value: Values, log: Values) -> Values:
+    """Restore float32's least normal number, which XLA flushes to 0 if it is rounded down."""
+    return xp.where(abs(log + 126 * math.log(2)) < 5e-5, 2.0**-126, value)
