@@ -35,7 +35,7 @@ def holds_only_variables(module: nnx.Module) -> bool:
         _is_plain(value)
         for part in _parts(module)
         for name, value in vars(part).items()
-        if not name.startswith("_pytree__")
+        if not str(name).startswith("_pytree__")
     )
 
 
