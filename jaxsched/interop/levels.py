@@ -13,7 +13,7 @@ from scipy.special import betaincinv
 
 from jaxsched._arrays import Values, xp
 from jaxsched._checks import checked, choice, positive, scalar, size
-from jaxsched.interop.schedules import discrete_table, leaves_its_betas
+from jaxsched.interop.schedules import discrete_table, leaves_its_betas, static_shift
 from jaxsched.level import NoiseLevel
 from jaxsched.sampling import grids
 from jaxsched.schedules.base import Schedule
@@ -119,10 +119,9 @@ def edm(r: Request) -> NoiseLevel:
 
 def flow_shift(o: SimpleNamespace, mu: Values) -> Values:
     """The shift of a flow grid: the config's own, or the one that ``mu`` gives."""
-    static = o.shift if hasattr(o, "shift") else o.flow_shift
     # Only the classes that have a terminal shift insist on mu.
     if not o.use_dynamic_shifting or (mu is None and not hasattr(o, "shift_terminal")):
-        return static
+        return static_shift(o)
     if mu is None:
         raise ValueError(
             "use_dynamic_shifting is on, so the grid depends on the image size. Pass mu=, such as "

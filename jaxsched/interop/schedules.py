@@ -24,6 +24,11 @@ def is_flow(o: SimpleNamespace) -> bool:
     return hasattr(o, "shift") or bool(getattr(o, "use_flow_sigmas", False))
 
 
+def static_shift(o: SimpleNamespace) -> float:
+    """A flow's shift, under either of its names."""
+    return o.shift if hasattr(o, "shift") else o.flow_shift
+
+
 def tells_log_sigma(o: SimpleNamespace) -> bool:
     """Whether a table's network takes ``log(sigma) / 4`` as its time, as SVD's does."""
     return getattr(o, "timestep_type", None) == "continuous" and o.prediction_type == "v_prediction"
@@ -37,8 +42,9 @@ def leaves_its_betas(o: SimpleNamespace) -> bool:
 def schedule(o: SimpleNamespace) -> Schedule:
     """The schedule. Under dynamic shifting it is the flow before any shift."""
     if is_flow(o):
-        shift = o.shift if hasattr(o, "shift") else o.flow_shift
-        return continuous.flow(1.0 if getattr(o, "use_dynamic_shifting", False) else shift)
+        return continuous.flow(
+            1.0 if getattr(o, "use_dynamic_shifting", False) else static_shift(o)
+        )
     if hasattr(o, "sigma_data"):
         return continuous.edm(o.sigma_min, o.sigma_max, o.rho)
     if leaves_its_betas(o):
