@@ -18,7 +18,7 @@ from jaxsched import _numerics as num
 from jaxsched._arrays import to_host
 from jaxsched._checks import assert_rank, assert_shape, data, floats, size
 from jaxsched.analysis._drawing import axes_row, curve, legend
-from jaxsched.diffusion import Diffusion
+from jaxsched.diffusion import Diffusion, check_diffusion
 from jaxsched.level import NoiseLevel
 from jaxsched.sampling.plan import Plan
 from jaxsched.schedules.base import Schedule, check_schedule
@@ -123,10 +123,7 @@ def weights(
         ax: Where to draw.
         **style: Properties of the lines.
     """
-    if not isinstance(diffusion, Diffusion):
-        raise TypeError(
-            f"Expected a Diffusion, but got {type(diffusion).__name__}. See js.Diffusion.create."
-        )
+    check_diffusion(diffusion)
     if weightings is None:
         # With their default arguments, p2 and sigmoid are the same function.
         weightings = {"min_snr": _weights.min_snr, "p2, sigmoid": _weights.p2, "edm": _weights.edm}
