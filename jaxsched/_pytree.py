@@ -14,11 +14,15 @@ class Node(struct.PyTreeNode):
     """A frozen ``flax.struct`` dataclass that prints in brief, and that an NNX module can hold."""
 
     def __init_subclass__(cls) -> None:
+        # JAX holds two dataclasses with like fields to have equal tree structures, so its caches
+        # can serve a cosine's compiled code to a sigmoid. A static field tells them apart.
+        cls.__annotations__["_class"] = type
+        cls._class = struct.field(pytree_node=False, default=cls, kw_only=True, repr=False)
         super().__init_subclass__(repr=False, kw_only=False)
         nnx.register_data_type(cls)
 
     def __repr__(self) -> str:
-        values = ((field.name, getattr(self, field.name)) for field in dataclasses.fields(self))
+        values = ((f.name, getattr(self, f.name)) for f in dataclasses.fields(self) if f.repr)
         shown = ", ".join(f"{name}={_brief(value)}" for name, value in values if value is not None)
         return f"{type(self).__name__}({shown})"
 
