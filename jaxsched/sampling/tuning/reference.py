@@ -1,9 +1,8 @@
-"""The converged trajectory that a plan is fitted to, and a first choice of levels on it."""
-
-import math
+"""The converged trajectory that a plan is fitted to."""
 
 import numpy as np
 from jax import Array
+from scipy.interpolate import make_interp_spline
 
 from jaxsched._arrays import Values, portable
 from jaxsched.level import NoiseLevel
@@ -14,7 +13,7 @@ from jaxsched.schedules.base import Schedule
 # Below this sigma / alpha the estimate of x0 no longer changes.
 _LEAST_RATIO = 2e-3
 # How far along the trajectory to look for sensitive directions, and the growth of all others.
-_AHEAD = (0.08, 0.16, 0.28)
+_AHEAD = (0.05, 0.1)
 _PLAIN_GROWTH = 0.2
 
 
@@ -60,12 +59,12 @@ class Reference:
                 "The denoiser gave NaN or infinity on this schedule, so there is nothing to fit. "
                 "Check that it is the schedule that the network was trained on."
             )
-        self._alpha, self._sigma = self._mix(self._places)
-        self._states = [x / s for (x, _), s in zip(record, self.spread(self._places), strict=True)]
+        self._shares = make_interp_spline(self._places, np.eye(steps))
+        self._states = np.array([x for x, _ in record]) / self.spread(self._places)[:, None, None]
         self._estimates, self._sampled = [x0 for _, x0 in record], probe.sampled
 
         # The search for levels needs only inner products, so it works in a small basis.
-        vectors = [*(x for x, _ in record), *self._estimates, self.end]
+        vectors = [*self._states, *self._estimates, self.end]
         vectors = np.reshape(vectors, (len(vectors), -1))
         sizes, basis = np.linalg.eigh(vectors @ vectors.T)
         self._compact = basis * np.sqrt(np.maximum(sizes, 0))
@@ -73,17 +72,22 @@ class Reference:
         # The first estimates of a noise-predicting network can be worse than none at all.
         whole = min(undecided[0], np.sum(self._compact[-1] ** 2))
         half = max(1, np.argmax(undecided <= whole / 2))
-        self.scale = np.sqrt(self._sigma[half] / self._alpha[half] * self.end.std()) + 1e-12
+        alpha, sigma = self._mix(self._places[half])
+        self.scale = np.sqrt(sigma / alpha * self.end.std()) + 1e-12
 
     def state(self, place: float) -> np.ndarray:
         """The sketch of x at a place, by cubic interpolation."""
-        position = np.clip(place, 0, 1) * (len(self._states) - 1)
-        low = int(np.clip(position - 1, 0, len(self._states) - 4))
-        near = range(low, low + 4)
-        shares = (math.prod((position - j) / (i - j) for j in near if j != i) for i in near)
-        return self.spread(place) * sum(
-            w * self._states[i] for w, i in zip(shares, near, strict=True)
-        )
+        return self.spread(place) * np.tensordot(self._shares(np.clip(place, 0, 1)), self._states, 1)
+
+    def residuals(self, places: np.ndarray) -> np.ndarray:
+        """The squared part of each state, and of the end, that the earlier estimates leave open."""
+        shares = self._shares(places)
+        states, estimates = np.split(self._compact[:-1], 2)
+        targets = self.spread(places)[:, None] * shares @ states
+        columns = np.vstack([states[0], shares @ estimates, targets, self._compact[-1]]).T
+        # Row k of the triangle is what column k adds to the span of those before it.
+        triangle = np.asarray(np.linalg.qr(columns, mode="r"))[:, len(places) + 1 :]
+        return np.sum(np.tril(triangle, -1) ** 2, axis=0)
 
     def spread(self, places: Values) -> Values:
         """The size of x at these places, for data of unit variance."""
@@ -93,6 +97,10 @@ class Reference:
         """How much an error in x grows by the end, along a direction of this scale in the data."""
         alpha, sigma = self._mix(places)
         return scale / np.hypot(alpha * scale, sigma)
+
+    def decided(self, places: Values, scale: Values) -> Values:
+        """The share of the variance along such a direction that x already settles."""
+        return (self._mix(places)[0] * self.growth(places, scale)) ** 2
 
     def sensitive(self, place: float) -> np.ndarray:
         """The directions in which an error in x matters most, as rows weighted by how much more.
@@ -106,46 +114,6 @@ class Reference:
         _, sizes, directions = np.linalg.svd(changes, full_matrices=False)
         growth = self.growth(place, sizes / np.sqrt(len(changes) * self._sampled))
         return directions * np.sqrt(np.maximum((growth / _PLAIN_GROWTH) ** 2 - 1, 0))[:, None]
-
-    def choose(self, count: int, scale: float, skip: float) -> np.ndarray:
-        """Places from whose estimates each next state, and the end, follow most closely.
-
-        Args:
-            count: How many.
-            scale: The scale of the data by which to judge the growth of errors.
-            skip: The least first place, in units of one step. The starting noise, rescaled, is
-                nearly the state a little further on, where a call tells more.
-        """
-        steps = len(self._places)
-        states, estimates, end = self._compact[:steps], self._compact[steps:-1], self._compact[-1:]
-        growth = self.growth(self._places, scale)
-        first = min(round(skip * steps / count), steps - count)
-
-        def cost(chosen: np.ndarray) -> float:
-            if chosen[0] < first or chosen[-1] >= steps or np.any(np.diff(chosen) < 1):
-                return math.inf
-            columns = np.vstack([states[:1], estimates[chosen], states[chosen], end]).T
-            # Row k of the triangle is what the first k + 1 columns add to the span.
-            triangle = np.asarray(np.linalg.qr(columns, mode="r"))[:, count + 1 :]
-            missed = np.sum(np.tril(triangle, -1) ** 2, axis=0)
-            return missed @ np.append(growth[chosen], 1.0) ** 2
-
-        index = np.arange(count)
-        spans = [
-            (i, j)
-            for i in range(count)
-            for j in range(i, count)
-            if j - i < 3 or i == 0 or j == count - 1
-        ]
-        moves = [sign * ((index >= i) & (index <= j)) for i, j in spans for sign in (-1, 1)]
-        chosen = first + index * (steps - first) // count
-        chosen, best, improved = chosen, math.inf, True
-        while improved:
-            improved = False
-            for move in [0 * index, *moves]:
-                if (trial := cost(chosen + move)) < best * (1 - 1e-6):
-                    chosen, best, improved = chosen + move, trial, True
-        return self._places[chosen]
 
     def _mix(self, places: Values) -> tuple[Values, Values]:
         level = levels_at(self.schedule, np.asarray(places, np.float64))

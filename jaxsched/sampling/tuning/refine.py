@@ -52,15 +52,11 @@ def _affordable(knobs: np.ndarray, calls: int) -> list[tuple[int, int]]:
     """The most telling knobs that so many calls can try. One in row i costs the calls from i on."""
     count, ages = len(knobs), knobs.shape[1] - AGE
     rows = range(count - 1, -1, -1)
-    wanted = [(i, TOLD) for i in rows]
-    wanted += [(i, AGE + 1) for i in rows if i > 1]
-    wanted += [(i, AGE + min(i, ages) - 1) for i in rows if i > 0]
-    wanted += [(i, SCALE) for i in rows]
-    wanted += [(i, AGE) for i in rows if i > 0]
-    wanted += [(i, PLACE) for i in rows]
-    wanted += [(i, AGE + age) for age in range(2, ages) for i in rows if i > age]
+    # The moves of one row offset each other, so they tell far more together than apart.
+    wanted = [(i, AGE + age) for age in range(ages) for i in rows if i > age]
+    wanted += [(i, column) for column in (SCALE, TOLD, PLACE) for i in rows]
     turns = []
-    for turn in dict.fromkeys(wanted):
+    for turn in wanted:
         if count - turn[0] <= calls:
             calls -= count - turn[0]
             turns.append(turn)

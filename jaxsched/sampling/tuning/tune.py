@@ -11,6 +11,7 @@ from jaxsched._checks import data, size
 from jaxsched.sampling import grids, solvers
 from jaxsched.sampling.loop import Denoise
 from jaxsched.sampling.plan import Plan
+from jaxsched.sampling.tuning.choice import choose
 from jaxsched.sampling.tuning.probe import Probe
 from jaxsched.sampling.tuning.reference import Reference
 from jaxsched.sampling.tuning.refine import refine, score
@@ -23,8 +24,15 @@ MAX_CALLS = 100
 
 # Refining holds the estimates of two runs, which a longer plan has too many of.
 _MAX_REFINED = 16
-# The choices of levels to try: a scale of the data, relative to the reference's, and a skip.
-_CHOICES = ((1.0, 0.0), (3.0, 0.0), (1.0, 0.3), (1.0, 0.5), (3.0, 0.4), (0.4, 0.0))
+# The arguments of `choose` to try, the likeliest first.
+_CHOICES = (
+    (0.8, 0.5, 0.3),
+    (0.6, 0.5, 0.0),
+    (1.5, 0.5, 0.3),
+    (0.3, 0.5, 0.0),
+    (1.5, 1.0, 0.3),
+    (0.8, 1.0, 0.0),
+)
 
 
 class TuneReport(NamedTuple):
@@ -147,12 +155,7 @@ def _stock(schedule: Schedule, count: int) -> dict[str, Plan]:
 def _fit(probe: Probe, reference: Reference, count: int) -> Rollout:
     keep = count <= _MAX_REFINED
     # A short plan is cheap to try, and depends most on its levels.
-    tries = min(probe.left // count, max(2, 28 // count))
-    choices = (
-        tuple(reference.choose(count, s * reference.scale, skip)) for s, skip in _CHOICES[:tries]
-    )
-    runs = (
-        roll_out(probe, reference, plain_knobs(np.array(p)), keep=keep)
-        for p in dict.fromkeys(choices)
-    )
+    tries = min(probe.left // count, max(2, 30 // count))
+    choices = (choose(reference, count, *choice) for choice in _CHOICES[:tries])
+    runs = (roll_out(probe, reference, plain_knobs(places), keep=keep) for places in choices)
     return refine(probe, reference, min(runs, key=score)) if keep else min(runs, key=score)
