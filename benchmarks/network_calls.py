@@ -3,11 +3,12 @@
     python -m benchmarks.network_calls cifar --figure docs/images/tuned.png
     python -m benchmarks.network_calls zero_snr flow
 
-The first needs torch and diffusers. Errors are RMS over seeds that the fit did not see.
+The first needs torch and diffusers. Errors are over seeds that the fit did not see.
 """
 
 import argparse
 import functools
+import itertools
 import json
 import warnings
 
@@ -19,7 +20,7 @@ from benchmarks import small_models
 from benchmarks.timing import machine
 
 CIFAR = "google/ddpm-cifar10-32"
-FIT_BATCH = 16
+UNSEEN_SEED = 1000  # Fits count their seeds from 1.
 
 STOCK_GRIDS = ("trailing", "linspace", "karras", "log_snr")
 STOCK_SOLVERS = {
@@ -41,6 +42,11 @@ def rms(x, truth):
     return float(np.nan_to_num(np.sqrt(np.mean((np.asarray(x) - truth) ** 2)), nan=np.inf))
 
 
+def show(calls, x, truth, label):
+    median = np.median([rms(*pair) for pair in zip(np.asarray(x), truth, strict=True)])
+    print(f"{calls:3} calls  RMS {rms(x, truth):.4f}  median {median:.4f}  {label}", flush=True)
+
+
 def converged(denoiser, unseen, steps):
     """UniPC 3 on a grid that is even in angle, and so fine at every noise level."""
     schedule = denoiser.diffusion.schedule
@@ -53,24 +59,23 @@ def converged(denoiser, unseen, steps):
     return np.asarray(js.sample(denoiser, plan, unseen))
 
 
-def fitted(denoiser_for, calls, unseen, truth, seeds):
-    """Fit once from each seed, print each result, and return the first one's samples."""
+def fitted(denoiser_for, calls, unseen, truth, args):
+    """Fit on each size of batch from each seed, and return the first one's samples."""
     results = []
-    for seed in range(1, seeds + 1):
-        denoiser = denoiser_for(FIT_BATCH)
-        batch = noise(seed, FIT_BATCH, unseen.shape[1:])
+    for size, seed in itertools.product(args.batch, range(1, args.fits + 1)):
+        denoiser, batch = denoiser_for(size), noise(seed, size, unseen.shape[1:])
         plan, report = js.tune(
             denoiser, denoiser.diffusion.schedule, calls, batch, progress=False, report=True
         )
         results.append(np.asarray(js.sample(denoiser_for(len(unseen)), plan, unseen)))
-        cost = f"{report.network_calls} calls to fit"
-        print(f"{calls:3} calls  {rms(results[-1], truth):.4f}  tune, fit {seed}, {cost}")
+        label = f"tune on {size} seeds, fit {seed}, {report.network_calls} calls to fit"
+        show(calls, results[-1], truth, label + ("" if report.fitted else ", fell back to stock"))
     return results[0]
 
 
 def best(calls, runs, truth, label):
     name = min(runs, key=lambda name: rms(runs[name], truth))
-    print(f"{calls:3} calls  {rms(runs[name], truth):.4f}  {label}, best of {len(runs)}: {name}")
+    show(calls, runs[name], truth, f"{label}, best of {len(runs)}: {name}")
     return runs[name]
 
 
@@ -110,21 +115,22 @@ def cifar(args):
     folder = js.reference.fetch(args.checkpoint)
     # The checkpoint's DDPM config clips x0. The ODE that all these solvers follow does not.
     denoiser = js.denoiser(js.from_diffusers(folder).diffusion, js.reference.load_unet(folder))
-    unseen = noise(0, args.unseen, (32, 32, 3))
+    unseen = noise(UNSEEN_SEED, args.unseen, (32, 32, 3))
     truth, peers = converged(denoiser, unseen, args.converged), diffusers_runner(folder, unseen)
     rows = {}
-    for calls in (5, 10, 20):
+    for calls in (20, 10, 5):
         rows[f"diffusers' best\n{calls} calls"] = best(calls, peers(calls), truth, "diffusers")
         if calls < 20:
-            rows[f"tuned\n{calls} calls"] = fitted(
-                lambda _: denoiser, calls, unseen, truth, args.fits
-            )
+            rows[f"tuned\n{calls} calls"] = fitted(lambda _: denoiser, calls, unseen, truth, args)
     if args.figure:
-        draw(rows | {"converged": truth}, args.figure)
+        draw({"converged": truth} | rows, args.figure)
 
 
 def small(name, args):
-    denoiser_for, unseen = getattr(small_models, name)(), noise(0, args.unseen, small_models.SHAPE)
+    denoiser_for, unseen = (
+        getattr(small_models, name)(),
+        noise(UNSEEN_SEED, args.unseen, small_models.SHAPE),
+    )
     denoiser = denoiser_for(len(unseen))
     truth = converged(denoiser, unseen, args.converged)
     for calls in (5, 10):
@@ -138,7 +144,7 @@ def small(name, args):
             for grid in grids
         }
         best(calls, runs, truth, "jaxsched stock")
-        fitted(denoiser_for, calls, unseen, truth, args.fits)
+        fitted(denoiser_for, calls, unseen, truth, args)
 
 
 def draw(rows, path):
@@ -158,7 +164,8 @@ def main():
     )
     parser.add_argument("models", nargs="+", choices=["cifar", "zero_snr", "flow"])
     parser.add_argument("--unseen", type=int, default=16, help="seeds to measure on")
-    parser.add_argument("--fits", type=int, default=1, help="independent fits, each on 16 seeds")
+    parser.add_argument("--fits", type=int, default=1, help="independent fits for each batch")
+    parser.add_argument("--batch", type=int, nargs="+", default=[16], help="seeds to fit on")
     parser.add_argument("--converged", type=int, default=200, help="steps of the converged sample")
     parser.add_argument("--checkpoint", default=CIFAR, help="a folder that holds the CIFAR model")
     parser.add_argument("--figure", help="where to save the CIFAR samples, side by side")

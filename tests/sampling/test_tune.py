@@ -80,7 +80,7 @@ def test_the_report_is_true_and_a_bad_fit_is_not_returned():
     held_out = (jnp.arange(16) % 4 == 1)[:, None]
 
     def two_faced(x, level):
-        return jnp.where(held_out, mixture().denoise(x, level), jnp.sin(3 * x))
+        return jnp.where(held_out, mixture().denoise(x, level), 0.0)
 
     for denoise, fitted in [(two_faced, False), (mixture().denoise, True)]:
         plan, report = tune(denoise, schedule, 6, noise)

@@ -77,7 +77,9 @@ class Reference:
 
     def state(self, place: float) -> np.ndarray:
         """The sketch of x at a place, by cubic interpolation."""
-        return self.spread(place) * np.tensordot(self._shares(np.clip(place, 0, 1)), self._states, 1)
+        return self.spread(place) * np.tensordot(
+            self._shares(np.clip(place, 0, 1)), self._states, 1
+        )
 
     def residuals(self, places: np.ndarray) -> np.ndarray:
         """The squared part of each state, and of the end, that the earlier estimates leave open."""

@@ -18,26 +18,28 @@ from jaxsched.sampling.tuning.rollout import (
     roll_out,
 )
 
-_DAMPINGS = 10.0 ** np.arange(-4, 1.1, 0.5)
+# Tried in turn until a step helps. A lighter one would fit the accidents of a dozen examples.
+_DAMPINGS = (0.03, 0.3, 3.0)
 
 
 def refine(probe: Probe, reference: Reference, best: Rollout) -> Rollout:
     """Spend the calls that are left on improving a rollout that kept its estimates."""
-    count, least = len(best.knobs), 0
+    count = len(best.knobs)
     while np.isfinite(score(best)) and (turns := _affordable(best.knobs, probe.left - count)):
         sizes = np.array([_turn_size(reference, best, *turn) for turn in turns])
         changes = np.array(
             [_change(probe, reference, best, *pair) for pair in zip(turns, sizes, strict=True)]
         )
         changes = np.nan_to_num(changes, posinf=0, neginf=0)
-        start = best
-        while best is start and probe.left >= count and least < len(_DAMPINGS):
-            step, used = _step(changes, best.miss, least)
+        for damping in _DAMPINGS[: probe.left // count]:
             knobs = best.knobs.copy()
-            knobs[tuple(np.transpose(turns))] += step * sizes
-            best = min(best, roll_out(probe, reference, knobs, keep=True, base=best), key=score)
-            least = used + 2 if best is start else max(least - 1, 0)
-        if best is start:
+            knobs[tuple(np.transpose(turns))] += _step(changes, best.miss, damping) * sizes
+            trial = roll_out(probe, reference, knobs, keep=True, base=best)
+            if score(trial) < score(best):
+                best = trial
+                break
+            del trial  # Its estimates are as large as the best one's.
+        else:
             break
     return best
 
@@ -80,23 +82,10 @@ def _change(
     return base.miss - roll_out(probe, reference, knobs, base=base, shared=turn[0]).miss
 
 
-def _step(changes: np.ndarray, miss: np.ndarray, least: int) -> tuple[np.ndarray, int]:
-    """How many turns to make of each knob, and the damping, which cross-validation picks."""
-    shares = example_weights(miss)
-    both = np.concatenate([changes, miss[None]]) * np.sqrt(shares)[:, None]
-    folds = np.array_split(both, min(len(miss), 12), axis=1)
-    products = np.array([np.tensordot(fold, fold, ((1, 2), (1, 2))) for fold in folds])
-    total = products.sum(0)
-
-    def solve(product: np.ndarray, damping: float) -> np.ndarray:
-        normal = product[:-1, :-1]
-        return np.linalg.solve(
-            normal + np.diag(damping * np.diag(total)[:-1] + 1e-30), product[:-1, -1]
-        )
-
-    def unseen_error(index: int) -> float:
-        steps = np.array([[*solve(total - own, _DAMPINGS[index]), -1] for own in products])
-        return np.sqrt(np.abs(np.einsum("fa,fab,fb->f", steps, products, steps))).sum()
-
-    index = min(range(least, len(_DAMPINGS)), key=unseen_error)
-    return solve(total, _DAMPINGS[index]), index
+def _step(changes: np.ndarray, miss: np.ndarray, damping: float) -> np.ndarray:
+    """How many turns to make of each knob."""
+    both = np.concatenate([changes, miss[None]]) * np.sqrt(example_weights(miss))[:, None]
+    products = np.tensordot(both, both, ((1, 2), (1, 2)))
+    sizes = np.diag(products)[:-1]
+    ridge = damping * (sizes + sizes.mean()) / 2 + 1e-30
+    return np.linalg.solve(products[:-1, :-1] + np.diag(ridge), products[:-1, -1])
