@@ -7,6 +7,7 @@ from jaxsched.sampling.tuning.reference import Reference
 
 # The gaps between the places of a longer plan follow a curve with this many knots.
 _KNOTS = 12
+# Where the sample is half decided it picks a mode, and errors outgrow any Gaussian's.
 _PICKING = 5.0
 
 
@@ -32,7 +33,6 @@ def choose(reference: Reference, count: int, scale: float, share: float, skip: f
     def cost(log_gaps: np.ndarray) -> float:
         places = spaced(log_gaps)
         growth = share * reference.growth(places, scale * reference.scale)
-        # Where the sample is half decided it picks a mode, and errors outgrow any Gaussian's.
         decided = reference.decided(places, scale * reference.scale)
         growth *= 1 + _PICKING * decided * (1 - decided)
         return np.log(reference.residuals(places) @ np.append(growth, 1.0) ** 2 + 1e-30)
