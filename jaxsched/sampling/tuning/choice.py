@@ -35,7 +35,7 @@ def choose(reference: Reference, count: int, scale: float, share: float, skip: f
         growth = share * reference.growth(places, scale * reference.scale)
         decided = reference.decided(places, scale * reference.scale)
         growth *= 1 + _PICKING * decided * (1 - decided)
-        return np.log(reference.residuals(places) @ np.append(growth, 1.0) ** 2 + 1e-30)
+        return float(np.log(reference.residuals(places) @ np.append(growth, 1.0) ** 2 + 1e-30))
 
     options = {"eps": 1e-3, "maxiter": 30}
     bounds = [(-2, 2)] * len(knots)
