@@ -2,8 +2,9 @@
 
 import os
 
-# Several test processes may share one GPU.
+# Several test processes may share one GPU, and cores on which idle BLAS threads would spin.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 import jax.numpy as jnp
