@@ -61,8 +61,8 @@ def converged(denoiser, unseen, steps):
 
 def fitted(denoiser_for, calls, unseen, truth, args):
     """Fit on each size of batch from each seed, and return the first one's samples."""
-    results, sizes = [], args.batch if calls == 10 else args.batch[:1]
-    for size, seed in itertools.product(sizes, range(1, args.fits + 1)):
+    results = []
+    for size, seed in itertools.product(args.batch, range(1, args.fits + 1)):
         denoiser, batch = denoiser_for(size), noise(seed, size, unseen.shape[1:])
         plan, report = js.tune(
             denoiser, denoiser.diffusion.schedule, calls, batch, progress=False, report=True
@@ -165,9 +165,7 @@ def main():
     parser.add_argument("models", nargs="+", choices=["cifar", "zero_snr", "flow"])
     parser.add_argument("--unseen", type=int, default=16, help="seeds to measure on")
     parser.add_argument("--fits", type=int, default=1, help="independent fits for each batch")
-    parser.add_argument(
-        "--batch", type=int, nargs="+", default=[16], help="seeds to fit on; 5 calls use the first"
-    )
+    parser.add_argument("--batch", type=int, nargs="+", default=[16], help="seeds to fit on")
     parser.add_argument("--converged", type=int, default=200, help="steps of the converged sample")
     parser.add_argument("--checkpoint", default=CIFAR, help="a folder that holds the CIFAR model")
     parser.add_argument("--figure", help="where to save the CIFAR samples, side by side")

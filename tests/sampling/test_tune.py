@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 
@@ -89,6 +90,25 @@ def test_the_report_is_true_and_a_bad_fit_is_not_returned():
         assert report.fitted == fitted
         assert report.error <= report.stock_error
         np.testing.assert_allclose(error, report.error, atol=3e-3)
+
+
+def test_an_earlier_fit_stands_in_when_a_held_out_example_goes_astray():
+    denoise, schedule, noise = guided(), SCHEDULES["flow"](), normal(0, 16, 256)
+    calls = itertools.count()
+
+    def spoil(x0):
+        """Only the runs of the refinement, which follow the first 98 calls, go astray."""
+        return np.asarray(x0) + np.float32(next(calls) >= 98) * (np.arange(16) == 1)[:, None]
+
+    def unlucky(x, level):
+        return jax.pure_callback(spoil, jax.ShapeDtypeStruct(x.shape, x.dtype), denoise(x, level))
+
+    plan, report = tune(unlucky, schedule, 6, noise)
+    truth = js.sample(denoise, js.solvers.unipc(js.grids.trailing(schedule, 1000)), noise)
+    error = np.sqrt(np.mean((js.sample(denoise, plan, noise) - truth)[1::4] ** 2))
+    assert report.fitted
+    assert error < report.stock_error / 2
+    np.testing.assert_allclose(error, report.error, atol=3e-3)
 
 
 @pytest.mark.parametrize("value", [0.0, 2.0])

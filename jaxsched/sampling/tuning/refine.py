@@ -22,9 +22,9 @@ from jaxsched.sampling.tuning.rollout import (
 _DAMPINGS = (0.03, 0.3, 3.0)
 
 
-def refine(probe: Probe, reference: Reference, best: Rollout) -> Rollout:
-    """Spend the calls that are left on improving a rollout that kept its estimates."""
-    count = len(best.knobs)
+def refine(probe: Probe, reference: Reference, best: Rollout) -> list[Rollout]:
+    """Spend the calls that are left on a rollout that kept its estimates. List each improvement."""
+    count, improved = len(best.knobs), []
     while np.isfinite(score(best)) and (turns := _affordable(best.knobs, probe.left - count)):
         sizes = np.array([_turn_size(reference, best, *turn) for turn in turns])
         changes = np.array(
@@ -37,11 +37,12 @@ def refine(probe: Probe, reference: Reference, best: Rollout) -> Rollout:
             trial = roll_out(probe, reference, knobs, keep=True, base=best)
             if score(trial) < score(best):
                 best = trial
+                improved.append(best.light())
                 break
             del trial  # Its estimates are as large as the best one's.
         else:
             break
-    return best
+    return improved
 
 
 def score(rollout: Rollout) -> float:

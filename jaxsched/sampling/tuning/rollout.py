@@ -36,16 +36,20 @@ class Rollout(NamedTuple):
         sensitive: For each call, the directions that its fit weighted most.
         rows: The gain on the starting point, and then the weights of each step.
         estimates: The denoiser's outputs, if they were kept.
-        sample: Where it ends.
-        miss: The sketch of the reference's sample less this one.
+        miss: The sketch of the reference's sample less this run's.
+        error: The RMS error on the held-out examples, which no fit may read.
     """
 
     knobs: np.ndarray
     sensitive: list[np.ndarray]
     rows: list[np.ndarray]
     estimates: list[Array]
-    sample: Array
     miss: np.ndarray
+    error: float
+
+    def light(self) -> "Rollout":
+        """The same without its estimates, each of which is as large as the batch."""
+        return self._replace(estimates=[])
 
 
 def plain_knobs(places: np.ndarray) -> np.ndarray:
@@ -94,7 +98,9 @@ def roll_out(
                 [probe.sketch(state.x), probe.sketch(estimate)], posinf=0, neginf=0
             )
             sketches = [*newest, *sketches[1 : width - 1]]
-    return Rollout(knobs, sensitive, rows, kept, state.x, reference.end - probe.sketch(state.x))
+    miss = reference.end - probe.sketch(state.x)
+    error = probe.held_out_error(state.x, reference.sample)
+    return Rollout(knobs, sensitive, rows, kept, miss, error)
 
 
 def as_plan(reference: Reference, rollout: Rollout) -> Plan:

@@ -15,7 +15,7 @@ from jaxsched.sampling.tuning.choice import choose
 from jaxsched.sampling.tuning.probe import Probe
 from jaxsched.sampling.tuning.reference import Reference
 from jaxsched.sampling.tuning.refine import refine, score
-from jaxsched.sampling.tuning.rollout import Rollout, as_plan, plain_knobs, roll_out
+from jaxsched.sampling.tuning.rollout import PLACE, Rollout, as_plan, plain_knobs, roll_out
 from jaxsched.schedules.base import Schedule, check_schedule
 from jaxsched.schedules.state import ScheduleState
 
@@ -26,12 +26,12 @@ MAX_CALLS = 100
 _MAX_REFINED = 16
 # The arguments of `choose` to try, the likeliest first.
 _CHOICES = (
-    (0.8, 0.5, 0.3),
-    (0.6, 0.5, 0.0),
-    (1.5, 0.5, 0.3),
-    (0.3, 0.5, 0.0),
-    (1.5, 1.0, 0.3),
-    (0.8, 1.0, 0.0),
+    (1.0, 0.5, 0.5),
+    (1.0, 0.5, 0.0),
+    (0.6, 0.5, 0.3),
+    (1.3, 0.7, 0.3),
+    (0.9, 0.7, 0.3),
+    (0.5, 0.7, 0.5),
 )
 
 
@@ -42,7 +42,7 @@ class TuneReport(NamedTuple):
         error: That of the plan returned. It is never above ``stock_error``.
         stock_error: That of the best stock set-up.
         stock: Which one that was.
-        fitted: False if the fit lost to it, and it was returned.
+        fitted: False if every fit lost to it, and it was returned.
         network_calls: How many calls on the batch it all took.
     """
 
@@ -88,7 +88,8 @@ def tune(
     """Fit a deterministic plan whose samples lie as near as can be to the converged ones.
 
     It needs no data and no gradient. It always calls the denoiser on the whole batch, and keeps
-    every fourth example out of the fit. If a stock set-up does better on those, it returns that.
+    every fourth example out of the fit. If no fit beats the stock set-ups on those, it returns the
+    best of them.
 
     Args:
         denoiser: Any callable ``(x, level) -> x0``, with the guidance that you will sample with.
@@ -133,13 +134,13 @@ def tune(
     }
     name = min(errors, key=errors.__getitem__)
     with np.errstate(over="ignore", invalid="ignore"):  # A trial may diverge. It is then dropped.
-        best = _fit(probe, reference, count)
-    error = probe.held_out_error(best.sample, reference.sample)
+        runs = _fit(probe, reference, count)
     probe.finish()
 
-    fitted = error < errors[name]
-    plan = as_plan(reference, best) if fitted else stock[name]
-    outcome = TuneReport(min(error, errors[name]), errors[name], name, fitted, probe.calls)
+    # One held-out example that goes astray can fail the best run. The next best then stands in.
+    best = next((run for run in runs if run.error < errors[name]), None)
+    plan, error = (as_plan(reference, best), best.error) if best else (stock[name], errors[name])
+    outcome = TuneReport(error, errors[name], name, best is not None, probe.calls)
     return (plan, outcome) if report else plan
 
 
@@ -152,10 +153,24 @@ def _stock(schedule: Schedule, count: int) -> dict[str, Plan]:
     return plans
 
 
-def _fit(probe: Probe, reference: Reference, count: int) -> Rollout:
-    keep = count <= _MAX_REFINED
+def _fit(probe: Probe, reference: Reference, count: int) -> list[Rollout]:
+    """The runs that might be returned, the most promising first."""
     # A short plan is cheap to try, and depends most on its levels.
     tries = min(probe.left // count, max(2, 30 // count))
-    choices = (choose(reference, count, *choice) for choice in _CHOICES[:tries])
-    runs = (roll_out(probe, reference, plain_knobs(places), keep=keep) for places in choices)
-    return refine(probe, reference, min(runs, key=score)) if keep else min(runs, key=score)
+    scales = {tuple(choose(reference, count, *args)): args[0] for args in _CHOICES[:tries]}
+    keep, plain = count <= _MAX_REFINED, []
+
+    def run(places: tuple[float, ...]) -> Rollout:
+        rollout = roll_out(probe, reference, plain_knobs(np.array(places)), keep=keep)
+        plain.append(rollout.light())
+        return rollout
+
+    def risk(rollout: Rollout) -> float:
+        """Levels for a small scale send more samples to another mode. Few examples may miss it."""
+        scale = scales[tuple(rollout.knobs[:, PLACE])]
+        return score(rollout) / scale ** (len(rollout.miss) ** -0.5)
+
+    if not keep:
+        return sorted(map(run, scales), key=risk)
+    refined = refine(probe, reference, min(map(run, scales), key=risk))
+    return refined[::-1] + sorted(plain, key=risk)
