@@ -18,22 +18,27 @@ from jaxsched.sampling.tuning.rollout import (
     roll_out,
 )
 
-# Tried in turn until a step helps. A lighter one would fit the accidents of a dozen examples.
-_DAMPINGS = (0.03, 0.3, 3.0)
+# How many examples the unrefined plan counts as. With less, a dozen examples that all keep their
+# mode would trade the rare large errors, which they do not show, for their own small ones.
+_PRIOR = 3.0
+# The shares of a step to try, until one helps.
+_STRIDES = (1.0, 0.5, 0.2)
 
 
 def refine(probe: Probe, reference: Reference, best: Rollout) -> list[Rollout]:
     """Spend the calls that are left on a rollout that kept its estimates. List each improvement."""
-    count, improved = len(best.knobs), []
-    while np.isfinite(score(best)) and (turns := _affordable(best.knobs, probe.left - count)):
+    count, start, improved = len(best.knobs), best.knobs, []
+    while 0 < score(best) < np.inf and (turns := _affordable(best.knobs, probe.left - count)):
         sizes = np.array([_turn_size(reference, best, *turn) for turn in turns])
         changes = np.array(
             [_change(probe, reference, best, *pair) for pair in zip(turns, sizes, strict=True)]
         )
         changes = np.nan_to_num(changes, posinf=0, neginf=0)
-        for damping in _DAMPINGS[: probe.left // count]:
+        turned = tuple(np.transpose(turns))
+        step = _step(changes, best.miss, (best.knobs - start)[turned] / sizes) * sizes
+        for stride in _STRIDES[: probe.left // count]:
             knobs = best.knobs.copy()
-            knobs[tuple(np.transpose(turns))] += _step(changes, best.miss, damping) * sizes
+            knobs[turned] += stride * step
             trial = roll_out(probe, reference, knobs, keep=True, base=best)
             if score(trial) < score(best):
                 best = trial
@@ -83,10 +88,10 @@ def _change(
     return base.miss - roll_out(probe, reference, knobs, base=base, shared=turn[0]).miss
 
 
-def _step(changes: np.ndarray, miss: np.ndarray, damping: float) -> np.ndarray:
-    """How many turns to make of each knob."""
+def _step(changes: np.ndarray, miss: np.ndarray, made: np.ndarray) -> np.ndarray:
+    """How many more turns to make of each knob. The ridge pulls back those already made."""
     both = np.concatenate([changes, miss[None]]) * np.sqrt(example_weights(miss))[:, None]
     products = np.tensordot(both, both, ((1, 2), (1, 2)))
     sizes = np.diag(products)[:-1]
-    ridge = damping * (sizes + sizes.mean()) / 2 + 1e-30
-    return np.linalg.solve(products[:-1, :-1] + np.diag(ridge), products[:-1, -1])
+    ridge = _PRIOR / len(miss) * (sizes + sizes.mean()) / 2 + 1e-30
+    return np.linalg.solve(products[:-1, :-1] + np.diag(ridge), products[:-1, -1] - ridge * made)
