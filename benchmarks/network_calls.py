@@ -21,6 +21,7 @@ from benchmarks.timing import machine
 
 CIFAR = "google/ddpm-cifar10-32"
 UNSEEN_SEED = 1000  # Fits count their seeds from 1.
+LONGEST_FIT = 10  # Only diffusers runs more calls than this.
 
 STOCK_GRIDS = ("trailing", "linspace", "karras", "log_snr")
 STOCK_SOLVERS = {
@@ -118,9 +119,9 @@ def cifar(args):
     unseen = noise(UNSEEN_SEED, args.unseen, (32, 32, 3))
     truth, peers = converged(denoiser, unseen, args.converged), diffusers_runner(folder, unseen)
     rows = {}
-    for calls in (20, 10, 5):
+    for calls in args.calls:
         rows[f"diffusers' best\n{calls} calls"] = best(calls, peers(calls), truth, "diffusers")
-        if calls < 20:
+        if calls <= LONGEST_FIT:
             rows[f"tuned\n{calls} calls"] = fitted(lambda _: denoiser, calls, unseen, truth, args)
     if args.figure:
         draw({"converged": truth} | rows, args.figure)
@@ -133,7 +134,7 @@ def small(name, args):
     )
     denoiser = denoiser_for(len(unseen))
     truth = converged(denoiser, unseen, args.converged)
-    for calls in (5, 10):
+    for calls in sorted(calls for calls in args.calls if calls <= LONGEST_FIT):
         grids = {
             grid: getattr(js.grids, grid)(denoiser.diffusion.schedule, calls)
             for grid in STOCK_GRIDS
@@ -163,6 +164,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("models", nargs="+", choices=["cifar", "zero_snr", "flow"])
+    parser.add_argument("--calls", type=int, nargs="+", default=[20, 10, 5], help="plan lengths")
     parser.add_argument("--unseen", type=int, default=16, help="seeds to measure on")
     parser.add_argument("--fits", type=int, default=1, help="independent fits for each batch")
     parser.add_argument("--batch", type=int, nargs="+", default=[16], help="seeds to fit on")
