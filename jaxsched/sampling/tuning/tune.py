@@ -95,8 +95,8 @@ def tune(
         denoiser: Any callable ``(x, level) -> x0``, with the guidance that you will sample with.
         schedule: The schedule that the network was trained on.
         num_calls: The length of the plan.
-        noise: A batch of unit normal noise. 16 images will do and 64 do better; data of few
-            dimensions needs hundreds of examples.
+        noise: A batch of unit normal noise. 16 images will do; data of few dimensions needs
+            hundreds of examples.
         max_calls: The most network calls to spend. The default is 300, or 12 for each call of
             a plan longer than 25.
         progress: Draw a bar on standard error.
