@@ -164,7 +164,13 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("models", nargs="+", choices=["cifar", "zero_snr", "flow"])
-    parser.add_argument("--calls", type=int, nargs="+", default=[20, 10, 5], help="plan lengths")
+    parser.add_argument(
+        "--calls",
+        type=int,
+        nargs="+",
+        default=[20, 10, 5],
+        help=f"plan lengths; above {LONGEST_FIT}, only diffusers runs",
+    )
     parser.add_argument("--unseen", type=int, default=16, help="seeds to measure on")
     parser.add_argument("--fits", type=int, default=1, help="independent fits for each batch")
     parser.add_argument("--batch", type=int, nargs="+", default=[16], help="seeds to fit on")

@@ -89,7 +89,7 @@ def tune(
 
     It needs no data and no gradient. It always calls the denoiser on the whole batch, and keeps
     every fourth example out of the fit. If no fit beats the stock set-ups on those, it returns the
-    best of them.
+    best stock plan.
 
     Args:
         denoiser: Any callable ``(x, level) -> x0``, with the guidance that you will sample with.
