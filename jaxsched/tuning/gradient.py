@@ -1,24 +1,29 @@
-"""Adam on all rows and levels together, by backpropagation through the whole run."""
+"""Natural gradient descent on all rows and levels together, by backpropagation through the run.
 
+A plan's parameters offset one another almost exactly, so Adam crawls. There are only a few dozen,
+so the whole empirical Fisher matrix can precondition them (Le Roux et al. 2007).
+"""
+
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 from jax import Array
 
-from jaxsched._support.arrays import host_tree, to_device
+from jaxsched._support.arrays import to_device
 from jaxsched._support.progress import show_progress
 from jaxsched.denoising._held import Held
 from jaxsched.denoising.adapters import take_examples
 from jaxsched.denoising.state import unchanged
-from jaxsched.level import broadcast
-from jaxsched.sampling.plan import Plan
+from jaxsched.level import broadcast, take
+from jaxsched.sampling.plan import Plan, Row, advance
 from jaxsched.tuning import settings
-from jaxsched.tuning.network import Network, grid_of, rms
-from jaxsched.tuning.regression import POSITION, Fit, orthonormal
+from jaxsched.tuning.network import Network, fetch, grid_of, rms
+from jaxsched.tuning.regression import OFFSET, POSITION, Fit
+from jaxsched.tuning.search import inward
 from jaxsched.tuning.teacher import Teacher
 
 Loss = Callable[[Any, Any], Array]
@@ -52,57 +57,45 @@ def refine(teacher: Teacher, fit: Fit, steps: int, loss: Loss) -> Iterator[tuple
 
 def _descend(teacher: Teacher, fit: Fit, steps: int, loss: Loss) -> Iterator[Plan]:
     """Yield the plan after each step. A step takes one chunk of the fitted examples."""
-    network, schedule, plan = teacher.network, to_device(teacher.schedule), fit.plan
-    count, width = plan.weights.shape
-    values = np.hstack(
-        [np.ravel(x) for x in host_tree((plan.start_gain, plan.weights, plan.levels.t))]
-    )
-    basis = _basis(teacher, fit) * fit.error / teacher.scale
-
-    def as_plan(values: Any) -> Plan:
-        weights, times = values[1:-count].reshape(count, width), values[-count:]
-        return plan.replace(start_gain=values[0], weights=weights, levels=schedule.at(times))
-
-    @jax.jit
-    @jax.grad
-    def gradient(values: Array, staged: Any, loss: Loss, batch: Any) -> Array:
-        memory, start, target, counted = batch
-        x = _sample(network, staged, as_plan(values), memory, start)
-        # A held-out example is given its target, and so adds nothing.
-        x = jax.tree.map(lambda a, b: jnp.where(broadcast(a, counted) > 0, a, b), x, target)
-        return jnp.mean(loss(x, target))
-
-    mean = square = np.zeros(len(values))
-    for done, examples in zip(range(1, steps + 1), _minibatches(network), strict=False):
-        data = network.part((network.start, teacher.sample), examples)
-        batch = network.memory(examples), *data, network.fitted[examples]
-        raw = np.asarray(gradient(to_device(values), network.staged[network.chunk], loss, batch))
-        slope = basis.T @ raw if np.isfinite(raw).all() else 0 * mean
-        mean, square = 0.9 * mean + 0.1 * slope, 0.99 * square + 0.01 * slope**2
-        direction = mean / (1 - 0.9**done) / (np.sqrt(square / (1 - 0.99**done)) + 1e-30)
-        rate = min(10 * done / steps, 1 - (done - 1) / steps)  # Linear warm-up and decay.
-        values = values - settings.LEARNING_RATE * rate * basis @ direction
-        first, last = teacher.levels(np.array([1.0, 0.0])).t
-        values[-count:] = np.clip(values[-count:], first, last)
+    network, plan, count = teacher.network, fit.plan, fit.plan.num_calls
+    weights = np.append(plan.start_gain, plan.weights).astype(float)
+    positions = np.clip(fit.parameters[:, POSITION] + fit.parameters[:, OFFSET], 0, 1)
+    gradient = jax.jit(jax.value_and_grad(functools.partial(_loss, network)))
+    staged, natural = network.staged[network.chunk], _NaturalGradient()
+    for done, examples in zip(range(steps), _minibatches(network), strict=False):
+        nudges = inward(positions)
+        grids = grid_of(plan), grid_of(plan.replace(levels=teacher.levels(positions + nudges)))
+        copies = np.tile(np.append(weights, np.zeros(count)), (len(examples), 1))
+        batch = network.memory(examples), *network.part((network.start, teacher.sample), examples)
+        value, slopes = gradient(*to_device((copies, grids)), plan, staged, loss, *batch)
+        step = natural.step(float(value), fetch(slopes)[network.fitted[examples]] * len(examples))
+        step *= settings.LEARNING_RATE * min(10 * (done + 1) / steps, 1 - done / steps)
+        weights = weights - step[:-count]
+        positions = np.clip(positions - nudges * step[-count:], 0, 1)
+        fields = {"start_gain": weights[0], "weights": weights[1:].reshape(count, -1)}
+        plan = plan.replace(**to_device(fields | {"levels": teacher.levels(positions)}))
         if network.progress:
-            show_progress("refining", done, steps)
-        yield to_device(as_plan(values))
+            show_progress("refining", done + 1, steps)
+        yield plan
 
 
-def _basis(teacher: Teacher, fit: Fit) -> np.ndarray:
-    """Columns that each change one row's result, or one level, by a like amount.
+class _NaturalGradient:
+    """Running means of the loss, of its gradient and of the empirical Fisher matrix."""
 
-    A row's terms are almost parallel, so Adam would crawl along their differences.
-    """
-    count, width = fit.plan.weights.shape
-    sizes = [gram[0, 0] ** 0.5 for gram in fit.grams[2:]] + [teacher.scale]
-    rows = [
-        np.pad(size * orthonormal(gram), (0, width - len(gram)))
-        for size, gram in zip(sizes, fit.grams[1:], strict=True)
-    ]
-    before, after = (teacher.levels(fit.parameters[:, POSITION] + s / count).t for s in (-0.5, 0.5))
-    times = np.diag(settings.TIME_RATE * (before - after))
-    return np.asarray(scipy.linalg.block_diag(fit.plan.start_gain, *rows, times))
+    count, loss, momentum, fisher = 0, 0.0, np.zeros(()), np.zeros(())
+
+    def step(self, loss: float, slopes: np.ndarray) -> np.ndarray:
+        """Given each example's gradient, a step that changes its loss by about the mean loss."""
+        if not np.isfinite(loss + slopes.sum()):
+            return np.zeros(slopes.shape[1])
+        self.count += 1
+        fast, slow = (1 / min(self.count, window) for window in settings.WINDOWS)
+        self.loss += fast * (abs(loss) - self.loss)
+        self.momentum = self.momentum + fast * (slopes.mean(axis=0) - self.momentum)
+        self.fisher = self.fisher + slow * (slopes.T @ slopes / len(slopes) - self.fisher)
+        damping = np.diag(settings.FISHER_DAMPING * np.diag(self.fisher) + 1e-30)
+        step = np.linalg.solve(self.fisher + damping, self.momentum)
+        return self.loss * step / np.sqrt(step @ self.momentum + 1e-30)
 
 
 def _minibatches(network: Network) -> Iterator[np.ndarray]:
@@ -115,14 +108,48 @@ def _minibatches(network: Network) -> Iterator[np.ndarray]:
         del queue[: network.chunk]
 
 
-def _sample(network: Network, staged: Any, plan: Plan, memory: Any, start: Any) -> Any:
-    """Run a plan so that its gradient holds the activations of one evaluation at a time."""
-    grid = grid_of(plan)
+def _loss(
+    network: Network,
+    copies: Array,
+    grids: Any,
+    plan: Plan,
+    staged: Any,
+    loss: Loss,
+    memory: Any,
+    start: Any,
+    target: Any,
+) -> Array:
+    """Each example has its own copy of the parameters, and so its own gradient.
+
+    That gradient holds the activations of one evaluation at a time.
+    """
+    count = plan.num_calls
+    weights, nudges = copies[:, 1:-count].reshape(len(copies), count, -1), copies[:, -count:]
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def row(carry: Any, index: Array) -> Any:
         state, memory = carry
-        estimate, new = staged.step(memory, state.x, network.step(grid, index))
-        return (plan.step(state, estimate.x0), unchanged(new, memory)), None
+        step, nudged = (network.step(grid, index) for grid in grids)
+        estimate, new = staged.step(memory, state.x, step)
+        other, _ = staged.step(*jax.lax.stop_gradient((memory, state.x)), nudged)
+        x0 = jax.tree.map(functools.partial(_nudged, nudges[:, index]), estimate.x0, other.x0)
+        own = Row(take(plan.levels, index), weights[:, index], plan.store[index], None)
+        return (advance(own, state, x0), unchanged(new, memory)), None
 
-    return jax.lax.scan(row, (plan.init(start=start), memory), jnp.arange(plan.num_calls))[0][0].x
+    state = plan.replace(start_gain=copies[:, 0]).init(start=start)
+    return jnp.mean(loss(jax.lax.scan(row, (state, memory), jnp.arange(count))[0][0].x, target))
+
+
+@jax.custom_jvp
+def _nudged(nudge: Array, x0: Array, other: Array) -> Array:
+    """x0, with ``other - x0`` as its derivative in each example's ``nudge``.
+
+    The denoiser has one level for the whole batch, so autodiff would give only their sum.
+    """
+    return x0
+
+
+@_nudged.defjvp
+def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    _, x0, other = primals
+    return x0, tangents[1] + broadcast(x0, tangents[0]) * (other - x0)

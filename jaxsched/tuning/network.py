@@ -115,9 +115,7 @@ class Network:
 
     def sketch(self, x: Any) -> np.ndarray:
         """The same few coordinates of each example, as a row; NaN if any at all is not finite."""
-        rows = _sketch(jax.tree.leaves(x), self._picks)
-        local = rows if rows.is_fully_addressable else multihost_utils.process_allgather(rows, True)
-        return np.asarray(local, np.float64)
+        return fetch(_sketch(jax.tree.leaves(x), self._picks))
 
     def _wrapped(self, examples: np.ndarray) -> Denoiser:
         return self._denoiser if self._whole else Examples(self._denoiser, examples, self.size)
@@ -126,6 +124,12 @@ class Network:
         examples, blank = np.arange(size), NoiseLevel(jnp.zeros(2), jnp.zeros(2), jnp.zeros(2))
         inputs = self.memory(examples), self.part(self.start, examples), self.step(blank, 0)
         return stage(self._wrapped(examples), *inputs)
+
+
+def fetch(x: Array) -> np.ndarray:
+    """The whole of an array, which may lie on several hosts."""
+    local = x if x.is_fully_addressable else multihost_utils.process_allgather(x, True)
+    return np.asarray(local, np.float64)
 
 
 def grid_of(plan: Plan) -> NoiseLevel:

@@ -34,14 +34,12 @@ class Run(NamedTuple):
         sketches: Theirs, on the fitted examples.
         memories: The denoiser's state.
         rows: The gain on the starting point, and then the weights of each row so far.
-        grams: The mean products of each row's terms.
     """
 
     terms: tuple[Any, ...]
     sketches: tuple[np.ndarray, ...]
     memories: list[Any]
     rows: tuple[np.ndarray, ...] = ()
-    grams: tuple[np.ndarray, ...] = ()
 
 
 class Fit(NamedTuple):
@@ -52,14 +50,12 @@ class Fit(NamedTuple):
         plan: The plan that repeats it on any noise.
         residual: The sketch of the teacher's sample less its own.
         error: The RMS of that on the fitted examples.
-        grams: As in :class:`Run`.
     """
 
     parameters: np.ndarray
     plan: Plan
     residual: np.ndarray
     error: float
-    grams: tuple[np.ndarray, ...]
 
 
 def begin(teacher: Teacher) -> Run:
@@ -73,7 +69,8 @@ def advance(teacher: Teacher, parameters: np.ndarray, run: Run) -> Run:
     network, index = teacher.network, len(run.rows)
     own = parameters[index]
     weights, gram = _least_squares(teacher, run, teacher.state(own[POSITION]))
-    moves = orthonormal(gram[1:, 1:]) @ own[MOVES : MOVES + len(gram) - 1]
+    # In a basis of what each estimate adds to the newer ones, since they are almost parallel.
+    moves = np.linalg.solve(np.linalg.cholesky(gram[1:, 1:]).T, own[MOVES:][: len(gram) - 1])
     weights = weights * (1 + own[SCALE]) + np.append(0, moves)
     x = combine(weights, run.terms)
     levels = teacher.levels(parameters[:, POSITION] + parameters[:, OFFSET])
@@ -82,14 +79,14 @@ def advance(teacher: Teacher, parameters: np.ndarray, run: Run) -> Run:
     older = np.s_[1 : 1 + settings.HISTORY]
     sketches = _sketch(teacher, x), _sketch(teacher, x0), *run.sketches[older]
     terms = x, x0, *run.terms[older]
-    return Run(terms, sketches, memories, (*run.rows, weights), (*run.grams, gram))
+    return Run(terms, sketches, memories, (*run.rows, weights))
 
 
 def finish(teacher: Teacher, parameters: np.ndarray, run: Run) -> Fit:
     """Take a run to its end."""
     while len(run.rows) < len(parameters):
         run = advance(teacher, parameters, run)
-    last, gram = _least_squares(teacher, run, teacher.end)
+    last, _ = _least_squares(teacher, run, teacher.end)
     gain, *rows = *run.rows, last
     fields = {
         "levels": teacher.levels(parameters[:, POSITION] + parameters[:, OFFSET]),
@@ -100,12 +97,7 @@ def finish(teacher: Teacher, parameters: np.ndarray, run: Run) -> Fit:
     residual = teacher.end - teacher.network.sketch(combine(last, run.terms))
     error = float(rms(residual[teacher.network.fitted].ravel()))
     plan = teacher.like.replace(**to_device(fields))
-    return Fit(parameters, plan, residual, error, (*run.grams, gram))
-
-
-def orthonormal(gram: np.ndarray) -> np.ndarray:
-    """Column k holds the weights of the unit vector that term k adds to those before it."""
-    return np.linalg.inv(np.linalg.cholesky(gram)).T
+    return Fit(parameters, plan, residual, error)
 
 
 @jax.jit

@@ -82,6 +82,10 @@ def _differences(teacher: Teacher, fit: Fit) -> np.ndarray:
     positions, error = fit.parameters[:, POSITION], fit.error
     steps = np.outer(error * teacher.radius(positions), np.ones(fit.parameters.shape[1]))
     steps[:, SCALE] = error / teacher.scale
-    inward = np.where(positions < 0.5, 1, -1) * settings.DIFFERENCE / len(positions)
-    steps[:, POSITION] = steps[:, OFFSET] = inward
+    steps[:, POSITION] = steps[:, OFFSET] = inward(positions)
     return steps
+
+
+def inward(positions: np.ndarray) -> np.ndarray:
+    """The finite-difference step of each position, away from the nearer end."""
+    return np.where(positions < 0.5, 1, -1) * settings.DIFFERENCE / len(positions)

@@ -42,8 +42,11 @@ DAMPING = 0.1
 TRUST = 10.0
 """The trust region: the most finite-difference steps by which one update moves a parameter."""
 
-LEARNING_RATE = 0.1
-"""Adam's peak step, as a share of the plan's error."""
+LEARNING_RATE = 0.05
+"""The most by which a gradient step changes a typical example's loss, as a share of the loss."""
 
-TIME_RATE = 10.0
-"""The same for a time, in steps of the plan, as a multiple of that for a weight."""
+WINDOWS = (10, 50)
+"""The gradient steps over which the momentum, and the Fisher matrix, are averaged."""
+
+FISHER_DAMPING = 1e-4
+"""What is added to that matrix, as a share of its diagonal."""

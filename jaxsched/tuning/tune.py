@@ -84,9 +84,9 @@ def tune(  # pyright: ignore[reportInconsistentOverload]
             default is 300, or 12 for each call of a plan longer than 25.
         batch_size: The most examples in one network call. The conditioning that was passed to
             :func:`denoiser` or ``guided`` is split to match.
-        gradient_steps: Steps of Adam on the final error, each on ``batch_size`` examples.
-        loss: For those steps, ``loss(samples, targets)`` in place of the RMS distance, such as a
-            distance between the features of a pretrained network.
+        gradient_steps: Natural gradient steps on the final error, each on ``batch_size`` examples.
+        loss: For those steps, a distance ``loss(samples, targets)`` in place of the RMS, such as
+            one between the features of a pretrained network.
         checkpoint: A new file that always holds the best plan so far.
         progress: Draw a bar on standard error.
         report: Also return a :class:`TuneReport`.

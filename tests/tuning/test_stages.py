@@ -75,6 +75,13 @@ def test_gradient_steps_lower_the_error(problem, x64):
     assert np.abs(refined.levels.t - plain.levels.t).max() > 1
 
 
+def test_the_fisher_matrix_preconditions_the_steps(problem, monkeypatch):
+    fit, error, _ = problem
+    whole = error(fit(max_calls=60, gradient_steps=40))
+    monkeypatch.setattr(settings, "FISHER_DAMPING", 1.0)
+    assert error(fit(max_calls=60, gradient_steps=40)) > 1.1 * whole
+
+
 def test_gradient_steps_follow_the_users_loss(problem):
     """This one asks for samples 3% larger than the teacher's, which the RMS never would."""
     fit, _, _ = problem
