@@ -13,7 +13,7 @@ import jaxsched as js
 from benchmarks.cache import cached
 from benchmarks.problems import CHUNK, CIFAR, errors, rms
 
-SCREEN = 8  # diffusers' set-ups are ranked on so many seeds, and the best run on all.
+SCREEN = 4  # diffusers' set-ups are ranked on so many seeds, and the best run on all.
 STOCK_GRIDS = ("trailing", "linspace", "karras", "log_snr")
 STOCK_SOLVERS = {
     "DDIM": js.solvers.ddim,
@@ -44,7 +44,7 @@ def stock(problem, calls):
     return cached(f"{problem.name}_stock_{calls}", compute)
 
 
-def diffusers_best(problem, calls, finalists):
+def diffusers_best(problem, calls):
     """The best of 19 set-ups of diffusers' own schedulers."""
     setups = {"DDIM": ("DDIMScheduler", {"clip_sample": False})}
     for name, order, grid in itertools.product(
@@ -58,9 +58,8 @@ def diffusers_best(problem, calls, finalists):
         compute = functools.partial(_diffusers, problem, *setups[name], calls, count)
         return cached(f"cifar_diffusers_{name}_{calls}_{count}", compute)
 
-    ranked = sorted(setups, key=lambda name: rms(problem.errors(run(name, SCREEN))))
-    runs = [(name, run(name, len(problem.unseen))) for name in ranked[:finalists]]
-    return min(runs, key=lambda pair: rms(problem.errors(pair[1])))
+    name = min(setups, key=lambda name: rms(problem.errors(run(name, SCREEN))))
+    return name, run(name, len(problem.unseen))
 
 
 def _diffusers(problem, kind, options, calls, count):
@@ -90,15 +89,9 @@ def gits(problem, calls):
     errors, each weighted gamma times as much as the one before. Gamma and the solver are those
     that do best on these seeds.
     """
-    noise, grid = problem.noise(1, 16), js.grids.karras(problem.schedule, 60)
-
-    def trajectory():
-        teacher = js.solvers.ipndm(grid)
-        steps = js.sample(problem.denoiser(16), teacher, noise, trajectory=True)[1]
-        return np.concatenate([teacher.init(noise).x[None], steps.x]), np.asarray(steps.x0)
 
     def compute():
-        x, x0 = cached("cifar_gits_teacher", trajectory)
+        noise, (grid, x, x0) = problem.noise(1, 16), _teacher(problem)
         x, ratio = x / np.reshape(grid.alpha, (-1, 1, 1, 1, 1)), np.float64(grid.sigma / grid.alpha)
         cost = np.full((61, 61), np.inf)
         for i, j in itertools.combinations(range(61), 2):
@@ -115,6 +108,18 @@ def gits(problem, calls):
     return cached(f"cifar_gits_{calls}", compute)
 
 
+def _teacher(problem):
+    """The grid, states and estimates of 60 steps of iPNDM."""
+    noise, grid = problem.noise(1, 16), js.grids.karras(problem.schedule, 60)
+
+    def trajectory():
+        teacher = js.solvers.ipndm(grid)
+        steps = js.sample(problem.denoiser(16), teacher, noise, trajectory=True)[1]
+        return np.concatenate([teacher.init(noise).x[None], steps.x]), np.asarray(steps.x0)
+
+    return grid, *cached("cifar_gits_teacher", trajectory)
+
+
 def _cheapest_path(cost, steps, gamma):
     """The nodes from which each of so many steps leaves, on the way from the first to the last."""
     value, pointers = cost[:, -1], []
@@ -128,11 +133,11 @@ def _plan(problem, solver, times):
     return SOLVERS[solver](js.grids.from_times(problem.schedule, times))
 
 
-def fitted_times(problem, calls, steps=100):
+def fitted_times(problem, calls, steps=40):
     """Times alone, in the manner of LD3 (Tong et al. 2024, arXiv 2405.15506).
 
     From GITS's times, Adam learns the solver's times, and apart from them those that the network
-    is told. The loss is the RMS distance on 16 seeds, with no LPIPS and no change to the noise.
+    is told. The loss is the RMS distance to GITS's teacher, with no LPIPS and no change to the noise.
     """
 
     def run(network, parameters, noise):
@@ -152,7 +157,7 @@ def fitted_times(problem, calls, steps=100):
 
     def compute():
         noise, random = problem.noise(1, 16), np.random.default_rng(0)
-        targets = cached("cifar_targets", lambda: problem.sample(problem.fine_plan(100), noise))
+        targets = _teacher(problem)[1][-1]
         gaps = np.maximum(-np.diff(start, append=0), 1)
         parameters = {"gaps": jnp.log(gaps), "offsets": jnp.zeros(calls)}
         optimizer = optax.adam(optax.linear_schedule(0.05, 0, steps))

@@ -17,10 +17,11 @@ import numpy as np
 
 from benchmarks import baselines
 from benchmarks.cache import cached
-from benchmarks.problems import CHUNK, SMALL, Problem, errors, features, rms
+from benchmarks.problems import SMALL, Problem, errors, features, rms
 from benchmarks.timing import machine
 
-REFINED = {"seeds": 64, "max_calls": 160, "batch_size": 4, "gradient_steps": 300}
+REFINED = {"seeds": 48, "max_calls": 150, "batch_size": 4, "gradient_steps": 60}
+COMPARED = 7  # The length at which the costly methods also run on CIFAR.
 
 
 def show(problem, calls, samples, label):
@@ -43,31 +44,33 @@ def show_fit(problem, calls, **options):
 
 
 def show_convergence(problem, hardest):
-    """Four times the steps, on the seeds where a fitted plan is farthest off."""
-    some = np.argsort(problem.errors(hardest))[-CHUNK:]
-    plan = problem.fine_plan(4 * problem.steps)
+    """Three times the steps, on the first seeds and on those where a plan is farthest off."""
+    some = np.append(range(4), 4 + np.argsort(problem.errors(hardest)[4:])[-4:])
+    plan = problem.fine_plan(3 * problem.steps)
     finer = cached("cifar_finer", lambda: (some, problem.sample(plan, problem.unseen[some])))
     change = errors(finer[1], problem.converged[finer[0]])
-    print(f"4 times the steps move the converged sample by {rms(change):.4f}, {max(change):.4f}")
+    print(f"3 times the steps move the converged samples by {change.round(4)}")
 
 
 def cifar(args):
     problem = Problem("cifar")
     rows = {"converged": problem.converged}
     for calls in (20, *args.calls):
-        name, samples = baselines.diffusers_best(problem, calls, 2 if calls == 20 else 1)
+        name, samples = baselines.diffusers_best(problem, calls)
         rows[f"diffusers' best\n{calls} calls"] = show(problem, calls, samples, name)
         if calls == 20:
             continue
-        choice, _, samples = baselines.gits(problem, calls)
-        show(problem, calls, samples, f"GITS {choice}")
-        solver, samples = baselines.fitted_times(problem, calls)
-        show(problem, calls, samples, f"fitted times, {solver}")
-        show_fit(problem, calls)
-        plan, rows[f"tuned\n{calls} calls"] = show_fit(problem, calls, **REFINED)
+        plan, samples = show_fit(problem, calls)
+        if calls == COMPARED:
+            show_convergence(problem, samples)
+            choice, _, samples = baselines.gits(problem, calls)
+            show(problem, calls, samples, f"GITS {choice}")
+            solver, samples = baselines.fitted_times(problem, calls)
+            show(problem, calls, samples, f"fitted times, {solver}")
+            plan, samples = show_fit(problem, calls, **REFINED)
+        rows[f"tuned\n{calls} calls"] = samples
         if args.plans:
             plan.save(args.plans / f"cifar10_{calls}.npz", problem.diffusion)
-    show_convergence(problem, problem.fit(7)[2])
     if args.figure:
         draw(rows, args.figure)
 
@@ -100,7 +103,7 @@ def main():
     )
     parser.add_argument("models", nargs="+", choices=["cifar", *SMALL])
     parser.add_argument("--calls", type=int, nargs="+", default=[10, 7, 5], help="plan lengths")
-    parser.add_argument("--plans", type=Path, help="a folder for the refined CIFAR plans")
+    parser.add_argument("--plans", type=Path, help="a folder for the CIFAR plans")
     parser.add_argument("--figure", help="where to save the CIFAR samples, side by side")
     args = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -24,13 +24,17 @@ class Problem:
             self.network, self.shape = js.reference.load_unet(CIFAR), (32, 32, 3)
             # The checkpoint's DDPM config clips x0. The ODE that all these solvers follow does not.
             plain = js.denoiser(js.from_diffusers(CIFAR).diffusion, self.network)
-            self.denoiser, count, self.steps = lambda _: plain, 128, 100
+            self.denoiser, count, self.steps = lambda _: plain, 128, 64
         else:
             self.denoiser, self.shape = small_models.MODELS[name](), small_models.SHAPE
             count, self.steps = 256, 200
         self._chunk = self.denoiser(CHUNK)
         self.diffusion = self._chunk.diffusion
         self.schedule, self.unseen = self.diffusion.schedule, self.noise(UNSEEN_SEED, count)
+
+    def shorten(self, count):
+        """Keep only the first of the unseen seeds."""
+        self.converged, self.unseen = self.converged[:count], self.unseen[:count]
 
     def noise(self, seed, count):
         return np.random.default_rng(seed).standard_normal((count, *self.shape), dtype=np.float32)
@@ -69,7 +73,8 @@ class Problem:
             return jax.device_get(fit[0]), fit[1], self.sample(fit[0])
 
         settings = "".join(f"_{name}{value}" for name, value in options.items())
-        return cached(f"{self.name}_{label}_{calls}_{seeds}_{seed}{settings}", compute)
+        key = f"{self.name}_{label}_{calls}_{seeds}_{seed}_{len(self.unseen)}{settings}"
+        return cached(key, compute)
 
     def errors(self, samples):
         """Each sample's RMS distance from the converged one."""

@@ -13,7 +13,7 @@ BEND = 0.6
 """Even positions give steps in angle that are 1 + 2 BEND times as long at the clean end."""
 
 TEACHER_STEPS = (24, 50)
-"""The teacher takes a quarter of ``max_calls`` within these limits, or 3 for each row if more."""
+"""The teacher takes a third of ``max_calls`` within these limits, or 3 for each row if more."""
 
 CONVERGED = 0.25
 """The largest error of the teacher, as a share of the best stock solver's."""

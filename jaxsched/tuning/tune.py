@@ -117,7 +117,7 @@ def tune(  # pyright: ignore[reportInconsistentOverload]
     network = Network(wrapped, batch, image, like, chunk, budget, progress)
     if steps and network.failure:
         raise ValueError("gradient_steps needs a denoiser that JAX can trace.") from network.failure
-    wanted = max(int(np.clip(budget // 4, *settings.TEACHER_STEPS)), 3 * count)
+    wanted = max(int(np.clip(budget // 3, *settings.TEACHER_STEPS)), 3 * count)
     most = 2 * (budget - reserved) // 3  # A run of half the steps checks it.
     teacher = Teacher(network, schedule, like, min(wanted, most))
     best, interrupted = _baseline(teacher, stock, count), False
