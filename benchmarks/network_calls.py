@@ -61,14 +61,15 @@ def cifar(args):
         if calls == 20:
             continue
         plan, samples = show_fit(problem, calls)
+        rows[f"tuned\n{calls} calls"] = samples
         if calls == COMPARED:
             show_convergence(problem, samples)
             choice, _, samples = baselines.gits(problem, calls)
             show(problem, calls, samples, f"GITS {choice}")
             solver, samples = baselines.fitted_times(problem, calls)
             show(problem, calls, samples, f"fitted times, {solver}")
-            plan, samples = show_fit(problem, calls, **REFINED)
-        rows[f"tuned\n{calls} calls"] = samples
+            show_fit(problem, calls, **REFINED | {"gradient_steps": 0})
+            show_fit(problem, calls, **REFINED)
         if args.plans:
             plan.save(args.plans / f"cifar10_{calls}.npz", problem.diffusion)
     if args.figure:
@@ -103,7 +104,7 @@ def main():
     )
     parser.add_argument("models", nargs="+", choices=["cifar", *SMALL])
     parser.add_argument("--calls", type=int, nargs="+", default=[10, 7, 5], help="plan lengths")
-    parser.add_argument("--plans", type=Path, help="a folder for the CIFAR plans")
+    parser.add_argument("--plans", type=Path, help="a folder for the default CIFAR fits")
     parser.add_argument("--figure", help="where to save the CIFAR samples, side by side")
     args = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -18,7 +18,7 @@ class TuneReport(NamedTuple):
         stock_error: That of the best stock set-up.
         stock: Which one that was.
         fitted: False if no fit beat it, and it was returned.
-        network_calls: The evaluations of the batch that it all took, gradient steps apart.
+        network_calls: The evaluations of the batch that it all took, backpropagation apart.
         interval: Where the error on other noise is likely to lie. A few examples tell little
             about the rare samples that fall to another mode, so its upper end is far off.
         teacher_error: An estimate of the converged sample's own error.

@@ -80,8 +80,8 @@ def tune(  # pyright: ignore[reportInconsistentOverload]
             dimensions needs hundreds of examples.
         image: For image to image, a batch of data like the noise.
         strength: For image to image, the share of the schedule's time that the plan covers.
-        max_calls: The most evaluations of the whole batch to spend, gradient steps apart. The
-            default is 300, or 12 for each call of a plan longer than 25.
+        max_calls: The most evaluations of the whole batch to spend before any gradient steps.
+            The default is 300, or 12 for each call of a plan longer than 25.
         batch_size: The most examples in one network call. The conditioning that was passed to
             :func:`denoiser` or ``guided`` is split to match.
         gradient_steps: Natural gradient steps on the final error, each on ``batch_size`` examples.

@@ -29,6 +29,29 @@ def test_dpm_solver_gives_the_images_of_diffusers(folder):
     np.testing.assert_allclose(images, recorded["dpmpp20"], atol=1e-3)
 
 
+def kept_plan(calls, config):
+    path = Path(__file__).parents[2] / "benchmarks" / "plans" / f"cifar10_{calls}.npz"
+    return js.Plan.load(path, config.diffusion)
+
+
+@pytest.mark.parametrize("calls", [5, 7, 10])
+def test_the_kept_plans_are_for_this_checkpoint(folder, calls):
+    assert kept_plan(calls, js.from_diffusers(folder)).num_calls == calls
+
+
+@pytest.mark.slow
+def test_a_kept_plan_of_7_is_nearer_to_diffusers_20_than_its_own_7_is(folder):
+    recorded = np.load(Path(__file__).with_name("unet_outputs.npz"))["dpmpp20"]
+    config = js.from_diffusers(folder, scheduler="DPMSolverMultistep")
+    denoiser = config.denoiser(js.reference.load_unet(folder))
+    noise = np.random.default_rng(0).standard_normal((2, 32, 32, 3), dtype=np.float32)
+    fitted, stock = (
+        np.linalg.norm(js.sample(denoiser, plan, noise) - recorded)
+        for plan in (kept_plan(7, config), config.plan(7))
+    )
+    assert fitted < stock / 2
+
+
 @pytest.mark.slow
 def test_the_command_writes_a_png_and_overwrites_nothing(folder, tmp_path, capfd):
     path = tmp_path / "samples.png"
