@@ -13,7 +13,7 @@ import jaxsched as js
 from benchmarks.cache import cached
 from benchmarks.problems import CHUNK, CIFAR, errors, rms
 
-SCREEN = 4  # diffusers' set-ups are ranked on so many seeds, and the best run on all.
+SCREENS = (4, 32)  # The seeds on which all diffusers' set-ups are ranked, and then the finalists.
 STOCK_GRIDS = ("trailing", "linspace", "karras", "log_snr")
 STOCK_SOLVERS = {
     "DDIM": js.solvers.ddim,
@@ -44,7 +44,7 @@ def stock(problem, calls):
     return cached(f"{problem.name}_stock_{calls}", compute)
 
 
-def diffusers_best(problem, calls):
+def diffusers_best(problem, calls, finalists=1):
     """The best of 19 set-ups of diffusers' own schedulers."""
     setups = {"DDIM": ("DDIMScheduler", {"clip_sample": False})}
     for name, order, grid in itertools.product(
@@ -58,7 +58,10 @@ def diffusers_best(problem, calls):
         compute = functools.partial(_diffusers, problem, *setups[name], calls, count)
         return cached(f"cifar_diffusers_{name}_{calls}_{count}", compute)
 
-    name = min(setups, key=lambda name: rms(problem.errors(run(name, SCREEN))))
+    def ranked(names, count):
+        return sorted(names, key=lambda name: rms(problem.errors(run(name, count))))
+
+    name = ranked(ranked(setups, SCREENS[0])[:finalists], SCREENS[1])[0]
     return name, run(name, len(problem.unseen))
 
 
@@ -137,7 +140,7 @@ def fitted_times(problem, calls, steps=40):
     """Times alone, in the manner of LD3 (Tong et al. 2024, arXiv 2405.15506).
 
     From GITS's times, Adam learns the solver's times, and apart from them those that the network
-    is told. The loss is the RMS distance to GITS's teacher, with no LPIPS and no change to the noise.
+    is told. The loss is the RMS distance to GITS's teacher, with no LPIPS and fixed noise.
     """
 
     def run(network, parameters, noise):

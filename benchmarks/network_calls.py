@@ -56,7 +56,7 @@ def cifar(args):
     problem = Problem("cifar")
     rows = {"converged": problem.converged}
     for calls in (20, *args.calls):
-        name, samples = baselines.diffusers_best(problem, calls)
+        name, samples = baselines.diffusers_best(problem, calls, 3 if calls == 20 else 1)
         rows[f"diffusers' best\n{calls} calls"] = show(problem, calls, samples, name)
         if calls == 20:
             continue
