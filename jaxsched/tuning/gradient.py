@@ -1,6 +1,6 @@
 """Natural gradient descent on all rows and levels together, by backpropagation through the run.
 
-A plan's parameters offset one another almost exactly, so Adam crawls. There are only a few dozen,
+A plan's parameters offset one another almost exactly. There are only a few dozen of them,
 so the whole empirical Fisher matrix can precondition them (Le Roux et al. 2007).
 """
 

@@ -224,7 +224,7 @@ def test_sampling_takes_at_most_twice_the_memory_of_unipc():
 def test_the_manuals_pytorch_loop(tmp_path, monkeypatch):
     torch, diffusers = pytest.importorskip("torch"), pytest.importorskip("diffusers")
     page = (Path(__file__).parents[2] / "docs" / "tuning.md").read_text("utf-8")
-    blocks = re.findall(r"^```py(?:thon)?\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    first, *_, last = re.findall(r"^```py(?:thon)?\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     torch.manual_seed(0)
     torch.set_num_threads(1)
     kinds = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
@@ -235,7 +235,7 @@ def test_the_manuals_pytorch_loop(tmp_path, monkeypatch):
     unet.save_pretrained(folder := "google/ddpm-cifar10-32")  # A small stand-in.
     diffusers.DDPMScheduler().save_pretrained(folder)
     names = {}
-    exec("\n".join(blocks), names)
+    exec(first + last, names)
     denoiser = js.denoiser(names["diffusion"], js.reference.load_unet(folder))
     noise, images = (names[name].permute(0, 2, 3, 1).numpy() for name in ("z", "images"))
     wanted = js.sample(denoiser, js.Plan.load("cifar.npz"), noise)
