@@ -17,7 +17,7 @@ def problem():
     error = measure(denoise, schedule, 16, 256)
 
     def fit(**options):
-        return tune(denoise, schedule, 3, normal(0, 16, 256), **({"max_calls": 120} | options))[0]
+        return tune(denoise, schedule, 3, normal(0, 16, 256), **({"max_calls": 150} | options))[0]
 
     return fit, error, error(fit())
 
