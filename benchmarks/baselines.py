@@ -44,7 +44,7 @@ def stock(problem, calls):
     return cached(f"{problem.name}_stock_{calls}", compute)
 
 
-def diffusers_best(problem, calls, finalists=1):
+def diffusers_best(problem, calls, finalists):
     """The best of 19 set-ups of diffusers' own schedulers."""
     setups = {"DDIM": ("DDIMScheduler", {"clip_sample": False})}
     for name, order, grid in itertools.product(
@@ -61,7 +61,8 @@ def diffusers_best(problem, calls, finalists=1):
     def ranked(names, count):
         return sorted(names, key=lambda name: rms(problem.errors(run(name, count))))
 
-    name = ranked(ranked(setups, SCREENS[0])[:finalists], SCREENS[1])[0]
+    best = ranked(setups, SCREENS[0])[:finalists]
+    name = (ranked(best, SCREENS[1]) if finalists > 1 else best)[0]
     return name, run(name, len(problem.unseen))
 
 
